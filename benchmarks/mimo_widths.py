@@ -11,13 +11,12 @@ import sys
 import time
 from pathlib import Path
 
-import numba
 import numpy as np
 import psutil
 import torch
 from safetensors.torch import save_file
 
-from moeray.machine import usable_cores
+from benchmarks.ceilings import bandwidth
 from tests.support.served import serving
 from tests.support.specs import write_config
 from tests.support.tiny import byte_tokenizer
@@ -81,33 +80,10 @@ def write_checkpoint(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
 
 
-@numba.njit(parallel=True)
-def read_all(memory):
-    """Four streams a thread, which reads faster than one."""
-    total = 0
-    for thread in numba.prange(len(memory)):
-        a, b, c, d = memory[thread, 0], memory[thread, 1], memory[thread, 2], memory[thread, 3]
-        own = 0
-        for index in range(len(a)):
-            own += a[index] + b[index] + c[index] + d[index]
-        total += own
-    return total
-
-
-def bandwidth(memory):
-    times = []
-    for _ in range(9):
-        start = time.perf_counter()
-        read_all(memory)
-        times.append(time.perf_counter() - start)
-    return memory.nbytes / np.median(times)
-
-
 def main(folder):
     if not (folder / "model.safetensors.index.json").exists():
         write_checkpoint(folder)
     on_disk = sum(path.stat().st_size for path in folder.glob("*_linear_fc*"))
-    memory = np.ones((usable_cores(), 4, (1 << 25) // usable_cores() + 1000), np.int64)
     with serving(folder, "--kv-cache-gib", 0.5) as server:
         client = server.client
 
@@ -117,7 +93,7 @@ def main(folder):
         for round in range(5):
             before, start = busy(), time.perf_counter()
             client.generate([1], max_tokens=TOKENS, temperature=1.0, seed=round, ignore_eos=True)
-            seconds, limit = time.perf_counter() - start, bandwidth(memory)
+            seconds, limit = time.perf_counter() - start, bandwidth()
             speed = TOKENS * TOP_K * on_disk / EXPERTS / (busy() - before).max()
             print(
                 f"{TOKENS / seconds:.1f} tokens/s; one-token experts {speed / 1e9:.1f} GB/s, "

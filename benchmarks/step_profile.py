@@ -1,4 +1,4 @@
-"""Splits a step's time into kernels, the experts' work, the hop around it, and glue.
+"""Measures the machine's two ceilings, and splits a step into products, attention, hop and glue.
 
     python -m benchmarks.step_profile [MODEL]
 
@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 from router_service.launch.worker_setup import LIBRARY_VARIABLES
@@ -22,80 +23,96 @@ from router_service.launch.preflight import plan_server
 from router_service.launch.ray_runtime import ray_runtime
 from router_service.settings import load_settings
 
-OPERATIONS = ("norm", "linear", "rope_and_cache", "attention", "gate", "combine")
+OPERATIONS = ("norm", "norm_spans", "linear", "linear_by_head", "paste", "rope_and_cache")
+OPERATIONS += ("attention", "gate", "combine")
 CASES = {  # sequences, tokens of context, tokens in the step, repeats
-    "decode x1": (1, 160, 1, 60),
+    "decode x1": (1, 128, 1, 100),
     "decode x16": (16, 160, 1, 12),
-    "prefill 512": (1, 512, 512, 2),
+    "prefill 2 x 512": (1, 0, 512, 2),
 }
-spent = Counter()
 
 
-def timed(owner, name):
-    method = getattr(owner, name)
+class Stopwatch:
+    def __init__(self):
+        self.spent, self._listed = Counter(), None
 
-    def wrapper(*arguments):
+    def watch(self, owner, name):
+        method = getattr(owner, name)
+        setattr(owner, name, lambda *arguments: self._run(name, method, *arguments))
+
+    def capture_apart(self, capture, work):
+        """Each operation as a replay of its own, so that it can be timed."""
+        self._listed = listed = []
+        work()
+        self._listed = None
+        replays = [(name, capture(operation)) for name, operation in listed]
+        return lambda: [self._run(*each) for each in replays]
+
+    def _run(self, name, method, *arguments):
+        if self._listed is not None:
+            return self._listed.append((name, partial(method, *arguments)))
         start = time.perf_counter()
         result = method(*arguments)
-        spent[name] += time.perf_counter() - start
+        self.spent[name] += time.perf_counter() - start
         return result
 
-    setattr(owner, name, wrapper)
 
-
-def profile(decoder, cache, metrics, prose):
+def profile(decoder, cache, metrics, prose, spent):
     from router_service.engine.pages import PageAllocator
     from router_service.engine.sampling import Sampler
     from router_service.engine.scheduler import Scheduler
     from router_service.engine.sequence import Sequence
     from router_service.engine.step import run_step
 
-    def step(scheduler):
-        chunks = scheduler.schedule()
-        run_step(decoder, chunks)
-        for chunk in chunks:
-            scheduler.complete(chunk)
+    def steps(scheduler, count):
+        for _ in range(count):
+            chunks = scheduler.schedule()
+            run_step(decoder, chunks)
+            for chunk in chunks:
+                scheduler.complete(chunk)
 
     for case, (sequences, context, tokens, repeats) in CASES.items():
         scheduler = Scheduler(PageAllocator(cache.pages), 512, sequences)
         for _ in range(sequences):
-            prompt = list(islice(prose, context + (tokens * repeats if tokens > 1 else 0)))
+            prompt = list(islice(prose, context or tokens * repeats))
             scheduler.add(Sequence(prompt, 1000, Sampler(), print))
-        while scheduler.waiting or min(sequence.cached for sequence in scheduler.running) < context:
-            step(scheduler)
+        if context:  # read the prompts, and decode until the replays are recorded
+            steps(scheduler, sequences * context // 512 + 5)
         spent.clear()
         for actor in metrics.actors.values():
             actor.busy_seconds = 0
         start = time.perf_counter()
-        for _ in range(repeats):
-            step(scheduler)
+        steps(scheduler, repeats)
         total = time.perf_counter() - start
         spent["glue"] = total - spent.total()
         spent["experts"] = max(actor.busy_seconds for actor in metrics.actors.values())
-        spent["hop"] = spent.pop("receive") - spent["experts"]
+        spent["hop"] = spent.pop("send") + spent.pop("receive") - spent["experts"]
         parts = ", ".join(f"{name} {1e3 * s / repeats:.2f}" for name, s in spent.most_common())
         print(f"{case}: {1e3 * total / repeats:.1f} ms = {parts}")
 
 
 async def run(plan, settings, prose):
+    from benchmarks.ceilings import describe_ceilings
     from expert_actors.pool.lifetime import PoolOwner
     from moeray.kernels.choose import cpu_backend
+    from moeray.kernels.replays import Replays
     from moeray.machine import usable_cores
     from router_service.assembly import assemble
     from router_service.dispatch.dispatcher import Dispatcher
     from router_service.pool_client import PoolClient
 
-    backend = cpu_backend(plan.model.arithmetic, usable_cores())
+    backend, stopwatch = cpu_backend(plan.model.arithmetic, usable_cores()), Stopwatch()
     owner = PoolOwner(plan.model, plan.pool)
     admin = assemble(plan, settings, backend, PoolClient(plan, settings, backend))
+    backend._replays = Replays(partial(stopwatch.capture_apart, backend._calls.capture))
     for name in OPERATIONS:
-        timed(backend, name)
+        stopwatch.watch(backend, name)
     for name in "send", "receive":
-        timed(Dispatcher, name)
-    work = admin.service.engine.call(
-        lambda: profile(admin.service.engine.decoder, plan.cache, admin.metrics, prose)
-    )
-    await asyncio.wrap_future(work)
+        stopwatch.watch(Dispatcher, name)
+    engine = admin.service.engine
+    print(await asyncio.wrap_future(engine.call(partial(describe_ceilings, plan.model.arithmetic))))
+    work = partial(profile, engine.decoder, plan.cache, admin.metrics, prose, stopwatch.spent)
+    await asyncio.wrap_future(engine.call(work))
     owner.stop()
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from moeray.kernels.interface import AnyBackend
+from moeray.kernels.replays import Replays
 from moeray.machine import available_memory, total_memory
 from moeray.spec import Arithmetic
 
@@ -16,10 +17,10 @@ def cpu_backend(arithmetic: Arithmetic, threads: int) -> AnyBackend:
 
 def gpu_backend(arithmetic: Arithmetic, cuda_graphs: bool = False) -> AnyBackend:
     from moeray.kernels.triton.backend import Target, TritonBackend
-    from moeray.kernels.triton.graphs import Graphs
+    from moeray.kernels.triton.graphs import capture
 
     target = Target.present()
-    graphs = Graphs() if cuda_graphs and target.device.kind == "cuda" else None
+    graphs = Replays(capture) if cuda_graphs and target.device.kind == "cuda" else None
     return TritonBackend(getattr(torch, arithmetic.dtype), target, graphs, arithmetic.int8)
 
 

@@ -106,7 +106,10 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
         """Gather one layer's slots, by expert id, for `experts`. The slots are not copied."""
 
     def repeatable(self, key: Hashable, work: Callable[[], None]) -> None:
-        """Run `work`, or replay it. For one `key` it makes the same calls on the same buffers."""
+        """Run `work`, or replay it. For one `key` it makes the same calls on the same buffers.
+
+        A replay has only the calls to this back end, so `work` must do nothing else.
+        """
 
     def norm(
         self,
@@ -127,6 +130,9 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
 
     def linear_by_head(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """Multiply each head's part of a row of `x` by its own matrix, into the start of `out`."""
+
+    def paste(self, x: Tensor, out: Tensor) -> None:
+        """Copy each row of `x` into the end of that row of `out`."""
 
     def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Table, cache: Cache) -> None:
         """Rotate queries in place, and store rotated keys and the values.

@@ -3,8 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from types import FunctionType
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import UserProvidedCacheLocator
@@ -14,7 +13,6 @@ from moeray.machine import kernel_cache
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
-Arguments = ParamSpec("Arguments")
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -56,26 +54,6 @@ def kernel(function: Function, *, parallel: bool = False) -> Function:
     compiled.enable_caching()
     config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = usual
     return cast(Function, compiled)
-
-
-def _run_parts(parts: int, *arguments: Any) -> None:
-    if parts == 1:
-        body(parts - 1, parts, *arguments)  # type: ignore[name-defined]  # noqa: F821
-    else:
-        for part in numba.prange(parts):
-            body(numba.int64(part), parts, *arguments)  # type: ignore[name-defined]  # noqa: F821
-
-
-def threaded(
-    function: Callable[Concatenate[int, int, Arguments], None],
-) -> Callable[Concatenate[int, Arguments], None]:
-    """Turn `function(part, parts, ...)` into a kernel `(parts, ...)` with a thread for each."""
-    # Numba cannot cache a closure over a compiled function, so the body is bound as a global.
-    scope = {"__name__": __name__, "numba": numba, "body": helper(function)}
-    run = FunctionType(_run_parts.__code__, scope)
-    run.__qualname__ = function.__qualname__
-    run.__doc__ = function.__doc__
-    return kernel(run, parallel=True)
 
 
 @helper

@@ -112,6 +112,9 @@ class ReferenceBackend:
         products = matrix(x).flatten(1)
         out[:, : products.shape[1]] = products
 
+    def paste(self, x: Tensor, out: Tensor) -> None:
+        out[:, -x.shape[1] :] = x
+
     def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Paging, cache: Cache) -> None:
         queries, keys, values = _split_heads(qkv, cache.attention)
         for rows, positions, pages in _sequences(table):

@@ -68,12 +68,12 @@ class Decoder:
 
     def _layers(self, number: int, rows: range, step: Step, overlapped: bool) -> Iterator[None]:
         """Take one micro-batch through every layer, pausing while it is with the experts."""
-        backend, buffers, decodes = self._backend, self._workspace.for_rows(rows), step.only_decodes
+        backend, buffers = self._backend, self._workspace.for_rows(rows)
+        shape = step.recurs and (number, rows.start, rows.stop, step.sequences)
         tables = {w: backend.page_table(paging, (number, w)) for w, paging in step.paging.items()}
         for layer, attention in enumerate(self.spec.layers):
             first_half = partial(self._first_half, layer, tables[attention.window], buffers)
-            # Prefills come in too many sizes to be worth remembering.
-            backend.repeatable((layer, number, rows), first_half) if decodes else first_half()
+            backend.repeatable((layer, shape), first_half) if shape else first_half()
             yield from self.mixer.finish(layer, buffers, overlapped)
 
     def _first_half(self, layer: int, table: object, buffers: Activations) -> None:

@@ -53,7 +53,7 @@ class LatentHeads:
         key, queries = buffers("key", self._key_width), buffers("queries", self._query_width)
         backend.linear(x, self._key, key)
         backend.norm_spans(key, self._key_norm)
-        qkv[:, -self._key_width :] = key
+        backend.paste(key, qkv)
         if self._query_down:
             rank, down, norm = self._query_down
             backend.linear(x, down, x := buffers("low rank", rank))

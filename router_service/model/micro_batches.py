@@ -20,8 +20,13 @@ class Step:
     paging: Mapping[int | None, Paging]  # for the layers of each window
 
     @property
-    def only_decodes(self) -> bool:
-        return all(len(paging.pages) == len(self.tokens) for paging in self.paging.values())
+    def sequences(self) -> int:
+        return len(next(iter(self.paging.values())).pages)
+
+    @property
+    def recurs(self) -> bool:
+        """Decodes and short drafts do. Prefills come in too many sizes to be worth remembering."""
+        return len(self.tokens) == self.sequences or (self.sequences == 1 and len(self.tokens) < 16)
 
 
 def cut(step: Step, count: int) -> dict[range, Step]:

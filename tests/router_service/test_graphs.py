@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from moeray.kernels.replays import Replays
 from moeray.kernels.triton.backend import Target, TritonBackend
-from moeray.kernels.triton.graphs import Graphs, capture
+from moeray.kernels.triton.graphs import capture
 from moeray.kernels.triton.interpreter import INTERPRETED, launch
 from tests.support.backends import BACKENDS
 from tests.support.local import local_server
@@ -49,7 +50,7 @@ def test_replayed_steps_have_the_same_bits(checkpoints, monkeypatch):
 
     target = replace(Target.present(), launch=recorder.launch)
     monkeypatch.setitem(
-        BACKENDS, "graphs", lambda dtype, *_, **__: TritonBackend(dtype, target, Graphs(counted))
+        BACKENDS, "graphs", lambda dtype, *_, **__: TritonBackend(dtype, target, Replays(counted))
     )
     results = []
     for backend in "triton", "graphs":

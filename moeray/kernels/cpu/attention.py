@@ -10,6 +10,7 @@ import numpy as np
 
 from moeray.kernels.cpu.arrays import address_of
 from moeray.kernels.cpu.cache import keys_as_values
+from moeray.kernels.cpu.calls import threaded
 from moeray.kernels.cpu.panels import PANEL
 from moeray.kernels.cpu.product import copy_row
 from moeray.kernels.cpu.tile import TILE_ROWS, tile
@@ -25,7 +26,7 @@ from moeray.kernels.cpu.vectors import (
     total,
 )
 from moeray.kernels.interface import PAGE_TOKENS
-from moeray.kernels.jit import Array, helper, pieces, share, threaded
+from moeray.kernels.jit import Array, helper, pieces, share
 
 QUERY_ROWS = 24  # queries, over the heads that share a key head, that go through the cache together
 SPAN_PAGES = 8

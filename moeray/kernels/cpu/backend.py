@@ -1,6 +1,6 @@
 """Presents the CPU kernels as a `Backend`: it owns their scratch memory and shares out threads."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 
 import numba
@@ -13,22 +13,32 @@ from moeray.formats import ExpertWeights, Weight, int8_width
 from moeray.kernels.cpu.arrays import zeros
 from moeray.kernels.cpu.attention import QUERY_ROWS, SPAN_PAGES, paged_attention
 from moeray.kernels.cpu.cache import Cache, rotate_and_store
+from moeray.kernels.cpu.calls import Calls
 from moeray.kernels.cpu.gating import choose_experts
 from moeray.kernels.cpu.int8 import quantise, staged_bytes
 from moeray.kernels.cpu.matrices import Bank, Layout, Matrix, SlotLayout, pack_matrices
 from moeray.kernels.cpu.panels import PANEL
 from moeray.kernels.cpu.product import BLOCK_ROWS, grouped_product
-from moeray.kernels.cpu.rows import add_and_norm, convert, locate, norm_spans, weighted_sum
+from moeray.kernels.cpu.rows import (
+    add_and_norm,
+    convert,
+    locate,
+    norm_spans,
+    place_blocks,
+    weighted_sum,
+)
 from moeray.kernels.cpu.target import cpu_has, has_vnni
 from moeray.kernels.cpu.tile import TILE_ROWS
 from moeray.kernels.cpu.vectors import LANES
 from moeray.kernels.devices import Device, as_array, element_type
 from moeray.kernels.interface import NO_WINDOW, PAGE_TOKENS, Groups, Indices, Paging, Rows, SpanNorm
 from moeray.kernels.jit import Array
+from moeray.kernels.replays import Replays, Work
 from moeray.spec import FP8_BLOCK, Activation, AttentionSpec, ExpertSpec, GateSpec, Quantize
 
 Gate = tuple[GateSpec, Matrix, Array]  # with the bias on its choice
 
+_MOST_REPLAYS = 2048  # of about 8 KiB each
 _NONE = np.zeros(0, np.float32)
 _ROWS_PER_THREAD = 16  # with fewer, waking a thread for a light kernel costs more than it saves
 
@@ -58,7 +68,10 @@ class CpuBackend:
         self._stored = element_type(dtype)
         self._operand = np.uint16 if paired else np.float32
         self._sums = zeros((threads, TILE_ROWS, PANEL), np.float32)
-        self._buffers: dict[tuple[object, ...], Array] = {}
+        self._buffers: dict[Hashable, Array] = {}
+        self._page_columns = 1
+        self._calls = Calls()
+        self._replays = Replays(self._calls.capture, _MOST_REPLAYS)
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
@@ -88,7 +101,17 @@ class CpuBackend:
             arena.give_back(pages)
 
     def page_table(self, paging: Paging, key: Hashable) -> Paging:
-        return paging
+        """A copy, in buffers that a replay can find again."""
+        sequences, columns = paging.pages.shape
+        self._page_columns = max(self._page_columns, 1 << columns.bit_length())
+        table = Paging(
+            self._scratch(("starts", key), sequences + 1, (), np.int32),
+            self._scratch(("positions", key), len(paging.positions), (), np.int32),
+            self._scratch(("pages", key), sequences, (self._page_columns,), np.int32),
+        )
+        table.starts[:], table.positions[:] = paging.starts, paging.positions
+        table.pages[:, :columns] = paging.pages
+        return table
 
     def expert_bytes(self, experts: ExpertSpec) -> int:
         return SlotLayout(experts, self.dtype).size
@@ -99,8 +122,8 @@ class CpuBackend:
     def new_bank(self, experts: ExpertSpec, slots: Mapping[int, Tensor]) -> Bank:
         return SlotLayout(experts, self.dtype).bank(slots)
 
-    def repeatable(self, key: Hashable, work: Callable[[], None]) -> None:
-        work()
+    def repeatable(self, key: Hashable, work: Work) -> None:
+        self._replays.run(key, work)
 
     def norm(
         self,
@@ -112,7 +135,8 @@ class CpuBackend:
         out: Tensor,
     ) -> None:
         stream = as_array(residual)
-        add_and_norm(
+        self._calls.run(
+            add_and_norm,
             self._threads_for(len(stream)),
             stream,
             as_array(update),
@@ -124,7 +148,9 @@ class CpuBackend:
 
     def norm_spans(self, x: Tensor, norm: SpanNorm) -> None:
         rows, spans, weight = as_array(x), as_array(norm.spans), as_array(norm.weight)
-        norm_spans(self._threads_for(len(rows)), rows, spans, weight, float(norm.epsilon))
+        self._calls.run(
+            norm_spans, self._threads_for(len(rows)), rows, spans, weight, float(norm.epsilon)
+        )
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         rows = as_array(x)
@@ -136,13 +162,17 @@ class CpuBackend:
         products = self._scratch("by head", heads * rows, (matrix.outputs,), np.float32)
         inputs = as_array(x).reshape(rows * heads, -1)
         self._product(self._threads, inputs, _by_head(rows, heads), matrix, self._operand, products)
-        target = as_array(out)[:, : heads * matrix.outputs].reshape(rows, heads, -1)
-        target[:] = products.reshape(heads, rows, -1).swapaxes(0, 1)
+        self._calls.run(place_blocks, self._threads_for(rows), products, as_array(out), 0)
+
+    def paste(self, x: Tensor, out: Tensor) -> None:
+        first = out.shape[1] - x.shape[1]
+        self._calls.run(place_blocks, self._threads_for(len(x)), as_array(x), as_array(out), first)
 
     def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Paging, cache: Cache) -> None:
         spec = cache.attention
         width = _padded(max(spec.key_width, spec.value_width), PANEL)
-        rotate_and_store(
+        self._calls.run(
+            rotate_and_store,
             self._threads_for(len(table.positions)),
             as_array(qkv),
             as_array(rotations),
@@ -165,7 +195,8 @@ class CpuBackend:
         while group % 2 == 0 and len(table.positions) * spec.heads // group < threads:
             group //= 2  # or some threads would have nothing to do
         rows, span = max(QUERY_ROWS, group), SPAN_PAGES * PAGE_TOKENS + 32
-        paged_attention(
+        self._calls.run(
+            paged_attention,
             threads,
             as_array(qkv),
             table.starts,
@@ -194,7 +225,8 @@ class CpuBackend:
         threads = self._threads_for(len(rows) * len(matrix.example))
         logits = self._scratch("logits", len(rows), (matrix.outputs,), np.float32)
         self._product(threads, rows, _one_group(len(rows)), matrix, np.float32, logits)
-        choose_experts(
+        self._calls.run(
+            choose_experts,
             self._threads_for(len(rows)),
             logits,
             choice_bias,
@@ -230,7 +262,9 @@ class CpuBackend:
             locate(part, sources, index)
         threads = self._threads_for(len(rows))
         example = self._scratch("row", parts[0].shape[1], (), self._stored)
-        weighted_sum(threads, sources, example, rows, as_array(weights), as_array(out))
+        self._calls.run(
+            weighted_sum, threads, sources, example, rows, as_array(weights), as_array(out)
+        )
 
     def _pack(self, weights: list[Weight], activation: Activation | None) -> Matrix:
         outputs, inputs = weights[0].values.shape
@@ -250,7 +284,8 @@ class CpuBackend:
             operand = np.int8 if self._vnni else np.uint8
         # The extra cache lines keep a tile's rows out of each other's cache sets.
         shape = BLOCK_ROWS, width + 2 * LANES
-        grouped_product(
+        self._calls.run(
+            grouped_product,
             threads,
             x,
             groups.tokens,
@@ -269,11 +304,14 @@ class CpuBackend:
     def _threads_for(self, rows: int) -> int:
         return min(self._threads, 1 + rows // _ROWS_PER_THREAD)
 
-    def _scratch(self, name: str, rows: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    def _scratch(
+        self, name: Hashable, rows: int, shape: tuple[int, ...], dtype: DTypeLike
+    ) -> Array:
         """A reused buffer [rows, *shape]."""
         buffer = self._buffers.get((name, shape, dtype))
         if buffer is None or len(buffer) < rows:
             buffer = self._buffers[name, shape, dtype] = zeros((rows, *shape), dtype)
+            self._replays.forget()
         return buffer[:rows]
 
 

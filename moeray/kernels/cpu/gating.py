@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from moeray.kernels.jit import Array, helper, share, threaded
+from moeray.kernels.cpu.calls import threaded
+from moeray.kernels.jit import Array, helper, share
 
 _ONE = np.float32(1)
 

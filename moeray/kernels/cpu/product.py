@@ -3,11 +3,12 @@
 from typing import Any
 
 from moeray.kernels.cpu.arrays import array_at
+from moeray.kernels.cpu.calls import threaded
 from moeray.kernels.cpu.int8 import stage_row
 from moeray.kernels.cpu.panels import PANEL, boost_for
 from moeray.kernels.cpu.tile import TILE_ROWS, tile
 from moeray.kernels.cpu.vectors import LANES, at_most, exp, load, store
-from moeray.kernels.jit import Array, helper, kernel, pieces, share, threaded
+from moeray.kernels.jit import Array, helper, kernel, pieces, share
 
 BLOCK_ROWS = 256  # rows that a thread keeps in its cache while the weights stream past
 GATED_COLUMNS = PANEL // 2  # a gated panel holds this many gate columns, then as many up columns
@@ -132,6 +133,10 @@ def grouped_product(
             tiles = pieces(height, TILE_ROWS)
             for panel in range(first, last):
                 upcoming = address + (panel + 1) * panel_bytes if panel + 1 < panels else following
+                if (
+                    spent + (panel + 1) * cost >= end
+                ):  # what follows is another thread's, or nothing
+                    upcoming = address + panel * panel_bytes
                 for number in range(tiles):
                     low, high = share(height, number, tiles)
                     rows = staging[part, low:high]

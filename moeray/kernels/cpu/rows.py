@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from moeray.kernels.cpu.arrays import address_of, array_at
+from moeray.kernels.cpu.calls import threaded
 from moeray.kernels.cpu.product import copy_row
 from moeray.kernels.cpu.vectors import LANES, load, spread, store, total
-from moeray.kernels.jit import Array, helper, kernel, share, threaded
+from moeray.kernels.jit import Array, helper, kernel, share
 
 
 @helper
@@ -50,6 +51,16 @@ def norm_spans(
         for span in spans:
             values = x[row, span[0] : span[0] + span[1]]
             _normalise(values, weight[span[0] :], epsilon, values)
+
+
+@threaded
+def place_blocks(part: int, parts: int, blocks: Array, out: Array, column: int) -> None:
+    """Set `blocks` [blocks * rows, width] side by side in `out` [rows, _], from `column` on."""
+    width = blocks.shape[1]
+    first, end = share(len(blocks), part, parts)
+    for index in range(first, end):
+        block, row = divmod(index, len(out))
+        copy_row(blocks[index], out[row, column + block * width :][:width])
 
 
 @kernel

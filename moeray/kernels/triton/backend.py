@@ -14,10 +14,10 @@ from moeray.formats import INT8_SIGNS, ExpertWeights, Weight, int8_width
 from moeray.kernels.cpu.int8 import quantise
 from moeray.kernels.devices import Device, Gpu, as_tensor
 from moeray.kernels.interface import NO_WINDOW, Groups, Indices, Paging, Rows, SpanNorm
+from moeray.kernels.replays import Replays, Work
 from moeray.kernels.slots import PlainSlots
 from moeray.kernels.triton import gating
 from moeray.kernels.triton.attention import flatten, paged_attention, rotate_and_store
-from moeray.kernels.triton.graphs import Graphs, Work
 from moeray.kernels.triton.interpreter import INTERPRETED, launch
 from moeray.kernels.triton.matrices import Bank, Cache, Gate, Matrix, pack_matrix
 from moeray.kernels.triton.product import product
@@ -57,7 +57,7 @@ class TritonBackend:
     """Implements `Backend`. Only `export` and `experts` wait for the device."""
 
     def __init__(
-        self, dtype: torch.dtype, target: Target, graphs: Graphs | None = None, int8: bool = False
+        self, dtype: torch.dtype, target: Target, graphs: Replays | None = None, int8: bool = False
     ) -> None:
         self.name = f"triton/{target.name}"
         self.dtype = dtype
@@ -130,6 +130,9 @@ class TritonBackend:
         self._product(self._rounded(x) if is_tall else x, matrix, out)
 
     linear_by_head = linear
+
+    def paste(self, x: Tensor, out: Tensor) -> None:
+        out[:, -x.shape[1] :] = x
 
     def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Tensor, cache: Cache) -> None:
         grid, tensors = (len(qkv), cache.spec.kv_heads), (qkv, rotations, table)

@@ -1,11 +1,10 @@
-"""Replays runs of launches as CUDA graphs, which spares the host most of its time in a step."""
+"""Captures runs of launches as CUDA graphs, which spares the host most of its time in a step."""
 
 import gc
-from collections.abc import Callable, Hashable
 
 import torch
 
-Work = Callable[[], None]
+from moeray.kernels.replays import Work
 
 
 def capture(work: Work) -> Work:
@@ -20,23 +19,3 @@ def capture(work: Work) -> Work:
             gc.enable()
             graph.capture_end()
     return graph.replay
-
-
-class Graphs:
-    """Work runs as it is the first time, when it may compile and allocate, and is then captured."""
-
-    def __init__(self, capture: Callable[[Work], Work] = capture) -> None:
-        self._capture = capture
-        self._replays: dict[Hashable, Work | None] = {}
-
-    def run(self, key: Hashable, work: Work) -> None:
-        if key not in self._replays:
-            work()
-            self._replays[key] = None
-        else:
-            replay = self._replays[key] = self._replays[key] or self._capture(work)
-            replay()
-
-    def forget(self) -> None:
-        """A graph holds addresses, so none survives the move of a buffer."""
-        self._replays.clear()
