@@ -3,8 +3,8 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -72,20 +72,31 @@ class Shard:
                 banks[layer] = held, held and self.backend.new_bank(self.spec.experts, slots)
         with self._running:
             self._banks = banks
+            self.backend.forget()
 
     def use(self, backend: AnyBackend) -> None:
         """Change to a back end that differs only in its threads."""
         with self._running:
             self.backend = backend
 
-    def run(self, layer: int, hidden: Rows, groups: Groups, out: Rows) -> float:
-        """Fill `out` [assignments, hidden] from `hidden` [tokens, hidden]. Returns the seconds."""
+    def forget_places(self) -> None:
+        with self._running:
+            self.backend.forget()
+
+    def run(
+        self, layer: int, hidden: Rows, groups: Groups, out: Rows, place: Hashable = None
+    ) -> float:
+        """Fill `out` [assignments, hidden] from `hidden` [tokens, hidden]. Returns the seconds.
+
+        Hops that name the same `place` come in the same arrays, which are kept until forgotten.
+        """
         with self._running:
             start = time.perf_counter()
             held, bank = self._banks[layer]
             if not held.issuperset(groups.sizes[:, 0].tolist()):
                 raise LookupError(f"Asked for an expert of layer {layer} that is not held here.")
-            self.backend.experts(hidden, groups, bank, out)
+            work = partial(self.backend.experts, hidden, groups, bank, out)
+            self.backend.repeatable((layer, place), work) if place else work()
             seconds = time.perf_counter() - start
             self.work += work_of(groups)
             self.busy_seconds += seconds

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -48,6 +49,12 @@ def usable_cores(root: Path = _ROOT) -> int:
                 if quota not in ("max", "-1"):
                     cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def wait_for_turns() -> None:
+    """When this thread wakes, it is not to push another off its core."""
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def kernel_cache() -> Path:

@@ -9,19 +9,35 @@ import struct
 import threading
 import weakref
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from expert_actors.links.interface import Batch, LinkError, Reply
 from expert_actors.shard import Shard
 from moeray.kernels.devices import element_type
-from moeray.kernels.interface import AnyBackend, Groups
+from moeray.kernels.interface import AnyBackend, Groups, Rows
+from moeray.machine import wait_for_turns
 from moeray.spec import ExpertSpec
 
 _GREETING = struct.Struct("q")  # the most tokens in a hop; the buffer's descriptor comes with it
 _REQUEST = struct.Struct("5q")  # sequence number, layer, tokens, groups, assignments
 _REPLY = struct.Struct("qd")  # sequence number, busy seconds
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+
+
+@dataclass(frozen=True, eq=False)
+class _Place:
+    """Where a hop's arrays lie."""
+
+    hidden: Rows
+    groups: Groups
+    out: Rows
+
+    def first(self, tokens: int, groups: int, assignments: int) -> "_Place":
+        own = Groups(self.groups.sizes[:groups], self.groups.tokens[:assignments])
+        return _Place(self.hidden[:tokens], own, self.out[:assignments])
 
 
 class _Buffer:
@@ -36,9 +52,9 @@ class _Buffer:
         memory = np.frombuffer(mmap.mmap(file, size), np.uint8)
         backend.device.pin(memory)
         rows = memory[:row_bytes].view(dtype).reshape(-1, experts.hidden)
-        self.hidden, self.out = rows[:tokens], rows[tokens:]
         indices = memory[index_start:].view(np.int32)
-        self.tokens, self.sizes = indices[:assignments], indices[assignments:].reshape(-1, 2)
+        groups = Groups(indices[assignments:].reshape(-1, 2), indices[:assignments])
+        self.place = lru_cache(maxsize=64)(_Place(rows[:tokens], groups, rows[tokens:]).first)
 
 
 class SharedMemoryLink:
@@ -49,7 +65,7 @@ class SharedMemoryLink:
     def __init__(
         self, doorbell: str, experts: ExpertSpec, backend: AnyBackend, tokens: int
     ) -> None:
-        self._sequence = self._assignments = 0
+        self._sequence = 0
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         weakref.finalize(self, self._socket.close)
         self._poll = select.poll()
@@ -66,15 +82,15 @@ class SharedMemoryLink:
             os.close(file)
 
     def send(self, batch: Batch, groups: Groups) -> None:
-        tokens, count = len(batch.hidden), len(groups.sizes)
-        self._sequence += 1
-        self._assignments = len(groups.tokens)
-        self._buffer.hidden[:tokens] = batch.hidden
-        self._buffer.sizes[:count] = groups.sizes
-        self._buffer.tokens[: self._assignments] = groups.tokens
-        request = _REQUEST.pack(self._sequence, batch.layer, tokens, count, self._assignments)
+        extent = len(batch.hidden), len(groups.sizes), len(groups.tokens)
+        place = self._buffer.place(*extent)
+        place.hidden[...] = batch.hidden
+        place.groups.sizes[...], place.groups.tokens[...] = groups.sizes, groups.tokens
+        self._sequence, self._out = self._sequence + 1, place.out
         with suppress(OSError):  # `receive` finds the socket closed
-            self._socket.send(request, socket.MSG_NOSIGNAL)
+            self._socket.send(
+                _REQUEST.pack(self._sequence, batch.layer, *extent), socket.MSG_NOSIGNAL
+            )
 
     def receive(self, timeout: float) -> Reply:
         if not self._poll.poll(1000 * timeout):
@@ -85,7 +101,7 @@ class SharedMemoryLink:
             raise LinkError("it closed the link") from None
         if sequence != self._sequence:
             raise LinkError("it answered another hop")
-        return Reply(self._buffer.out[: self._assignments], busy_seconds)
+        return Reply(self._out, busy_seconds)
 
 
 def listen(shard: Shard) -> str:
@@ -111,14 +127,20 @@ def _accept(listener: socket.socket, shard: Shard) -> None:
 
 def _serve(connection: socket.socket, shard: Shard) -> None:
     """Answer one link until it closes. A failure closes it, which the router sees at once."""
-    with suppress(OSError):  # or waking would push the router off its core before it woke the rest
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    with connection, suppress(ConnectionError):
-        greeting, (file,), _, _ = socket.recv_fds(connection, _GREETING.size, 1)
-        buffer = _Buffer(file, shard.spec.experts, shard.backend, *_GREETING.unpack(greeting))
-        os.close(file)
-        while request := connection.recv(_REQUEST.size):
-            sequence, layer, tokens, count, assignments = _REQUEST.unpack(request)
-            groups = Groups(buffer.sizes[:count], buffer.tokens[:assignments])
-            seconds = shard.run(layer, buffer.hidden[:tokens], groups, buffer.out[:assignments])
-            connection.send(_REPLY.pack(sequence, seconds), socket.MSG_NOSIGNAL)
+    wait_for_turns()  # or waking would push the router off its core before it woke the rest
+    try:
+        with connection, suppress(ConnectionError):
+            _answer(connection, shard)
+    finally:
+        shard.forget_places()
+
+
+def _answer(connection: socket.socket, shard: Shard) -> None:
+    greeting, (file,), _, _ = socket.recv_fds(connection, _GREETING.size, 1)
+    buffer = _Buffer(file, shard.spec.experts, shard.backend, *_GREETING.unpack(greeting))
+    os.close(file)
+    while request := connection.recv(_REQUEST.size):
+        sequence, layer, *extent = _REQUEST.unpack(request)
+        place = buffer.place(*extent)
+        seconds = shard.run(layer, place.hidden, place.groups, place.out, place)
+        connection.send(_REPLY.pack(sequence, seconds), socket.MSG_NOSIGNAL)

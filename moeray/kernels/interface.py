@@ -111,6 +111,9 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
         A replay has only the calls to this back end, so `work` must do nothing else.
         """
 
+    def forget(self) -> None:
+        """Drop every replay, and with it any memory that only it keeps alive."""
+
     def norm(
         self,
         residual: Tensor,

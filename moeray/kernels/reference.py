@@ -88,6 +88,9 @@ class ReferenceBackend:
     def repeatable(self, key: Hashable, work: Callable[[], None]) -> None:
         work()
 
+    def forget(self) -> None:
+        pass
+
     def norm(
         self,
         residual: Tensor,

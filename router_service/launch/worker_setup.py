@@ -10,7 +10,8 @@ LIBRARY_VARIABLES = {
     "NUMBA_THREADING_LAYER_PRIORITY": "omp workqueue tbb",
     "OMP_NUM_THREADS": "1",  # torch only loads weights and looks up embeddings
     # The router and the actors take turns on the same cores, so an idle thread must soon sleep.
-    "GOMP_SPINCOUNT": "3000",
+    "GOMP_SPINCOUNT": "1000",
+    "OMP_WAIT_POLICY": "active",  # or it spins only 100 times once two threads have had a team
     # By default torch cuts a GPU's memory into blocks, and experts would leave a tenth unused.
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
 }

@@ -23,16 +23,13 @@ from moeray.kernels.cpu.product import grouped_product
 def empty(dimensions, dtype):
     return typeof(np.zeros((1,) * dimensions, dtype))
 
-rows, indices, panel, rotated = np.uint16, np.int32, np.uint16, types.none
-if np.dtype(np.{operand}).itemsize == 1:
-    panel, rotated = np.uint8, empty(2, np.float32)
+rows, indices, panel = np.uint16, np.int32, np.uint8 if "{operand}" == "int8" else np.uint16
 signature = (
-    empty(2, rows), empty(1, indices), empty(2, indices), empty(1, np.int64),
-    empty(4, panel), empty(1, np.float32), empty(1, np.float32), empty(2, rows),
-    empty(3, np.{operand}), empty(3, np.float32),
-    empty(1, np.float32), rotated,
+    empty(2, np.{operand}), empty(1, indices), empty(2, indices), empty(1, np.int64),
+    empty(5, panel), empty(1, np.float32), empty(1, np.float32), empty(2, rows),
+    empty(3, np.float32), empty(1, np.float32),
 )
-signature = typeof(1), types.StarArgTuple(signature)
+signature = empty(1, np.int64), types.boolean, typeof(1), types.StarArgTuple(signature)
 grouped_product.compile(signature)
 print(grouped_product.inspect_asm(signature))
 """

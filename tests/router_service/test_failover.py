@@ -81,7 +81,7 @@ def test_past_the_timeout_requests_fail_until_it_is_mended(folder, undisturbed):
 
 def test_an_actor_that_fails_every_hop_is_reported_and_fails_no_request(folder, undisturbed):
     with local_server(folder, expert_replicas=2) as server:
-        server.shards[0].run = lambda *given: crash(given[-1])
+        server.shards[0].run = lambda *given: crash(given[3])
         server.pool.when_answering = lambda member, then: threading.Timer(0.01, then).start()
         broken, sound = server.admin.directory.view.peers
         while not broken.is_stuck:

@@ -179,7 +179,7 @@ def sabotage(server, actor, fault, hop=5):
     """Call `fault(out)` in place of the shard's hop of that number."""
     shard, server.pool.probes = server.shards[actor], []
     run, hops = shard.run, iter(range(10**9))
-    shard.run = lambda *given: fault(given[-1]) if next(hops) == hop else run(*given)
+    shard.run = lambda *given: fault(given[3]) if next(hops) == hop else run(*given)
 
 
 def crash(out):

@@ -12,7 +12,7 @@ from moeray.kernels.cpu.arrays import address_of
 from moeray.kernels.cpu.cache import keys_as_values
 from moeray.kernels.cpu.calls import threaded
 from moeray.kernels.cpu.panels import PANEL
-from moeray.kernels.cpu.product import copy_row
+from moeray.kernels.cpu.staging import copy_row
 from moeray.kernels.cpu.tile import TILE_ROWS, tile
 from moeray.kernels.cpu.vectors import (
     LANES,
@@ -28,8 +28,9 @@ from moeray.kernels.cpu.vectors import (
 from moeray.kernels.interface import PAGE_TOKENS
 from moeray.kernels.jit import Array, helper, pieces, share
 
-QUERY_ROWS = 24  # queries, over the heads that share a key head, that go through the cache together
+QUERY_ROWS = 8 * TILE_ROWS  # of the heads that share a key head; they go through the cache together
 SPAN_PAGES = 8
+_IN_ORDER = np.arange(TILE_ROWS, dtype=np.int32)
 _LOWEST = np.finfo(np.float32).min
 
 
@@ -38,7 +39,8 @@ def _multiply(x: Array, panel: Array, out: Array, accumulate: bool, upcoming: Ar
     tiles = pieces(len(x), TILE_ROWS)
     for number in range(tiles):
         low, high = share(len(x), number, tiles)
-        tile(x[low:high], panel, out[low:high], accumulate, address_of(upcoming), number, tiles)
+        rows = _IN_ORDER[: high - low]
+        tile(x[low:], rows, panel, out[low:], accumulate, address_of(upcoming), number, tiles)
 
 
 @helper
@@ -100,7 +102,8 @@ def _attend_block(
         used = pages[low : min(span + SPAN_PAGES, end_page)]
         origin = low * PAGE_TOKENS
         for index, page in enumerate(used):
-            upcoming = values[part if latent_width else page, 0]
+            first_values = values[part if latent_width else used[0], 0]
+            upcoming = keys[used[index + 1]] if index + 1 < len(used) else first_values
             _multiply(queries, keys[page], scores[:, index * PAGE_TOKENS :], False, upcoming)
         width = min(len(used) * PAGE_TOKENS, pieces(end - origin, LANES) * LANES)
         for row in range(rows):
@@ -113,9 +116,12 @@ def _attend_block(
             panels = values[part if latent_width else page]
             keys_as_values(keys[page], latent_start, latent_width, tokens, panels)
             for panel in range(values.shape[1]):
+                upcoming = keys[pages[min(span + SPAN_PAGES, end_page - 1)]]
+                if index + 1 < len(used) and not latent_width:
+                    upcoming = values[used[index + 1], panel]
                 weights = shares[:rows, index * PAGE_TOKENS :]
                 stored = panels[panel, : pieces(tokens, per_word)]
-                _multiply(weights, stored, sums[:, panel * PANEL :], True, keys[page])
+                _multiply(weights, stored, sums[:, panel * PANEL :], True, upcoming)
 
 
 @threaded

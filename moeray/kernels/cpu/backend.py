@@ -18,7 +18,7 @@ from moeray.kernels.cpu.gating import choose_experts
 from moeray.kernels.cpu.int8 import quantise, staged_bytes
 from moeray.kernels.cpu.matrices import Bank, Layout, Matrix, SlotLayout, pack_matrices
 from moeray.kernels.cpu.panels import PANEL
-from moeray.kernels.cpu.product import BLOCK_ROWS, grouped_product
+from moeray.kernels.cpu.product import grouped_product
 from moeray.kernels.cpu.rows import (
     add_and_norm,
     convert,
@@ -27,6 +27,7 @@ from moeray.kernels.cpu.rows import (
     place_blocks,
     weighted_sum,
 )
+from moeray.kernels.cpu.staging import stage
 from moeray.kernels.cpu.target import cpu_has, has_vnni
 from moeray.kernels.cpu.tile import TILE_ROWS
 from moeray.kernels.cpu.vectors import LANES
@@ -68,7 +69,7 @@ class CpuBackend:
         self._stored = element_type(dtype)
         self._operand = np.uint16 if paired else np.float32
         self._sums = zeros((threads, TILE_ROWS, PANEL), np.float32)
-        self._buffers: dict[Hashable, Array] = {}
+        self._buffers: dict[object, Array] = {}
         self._page_columns = 1
         self._calls = Calls()
         self._replays = Replays(self._calls.capture, _MOST_REPLAYS)
@@ -124,6 +125,9 @@ class CpuBackend:
 
     def repeatable(self, key: Hashable, work: Work) -> None:
         self._replays.run(key, work)
+
+    def forget(self) -> None:
+        self._replays.forget()
 
     def norm(
         self,
@@ -222,7 +226,7 @@ class CpuBackend:
 
     def gate(self, x: Tensor, gate: Gate, experts: Tensor, weights: Tensor) -> None:
         rows, (spec, matrix, choice_bias) = as_array(x), gate
-        threads = self._threads_for(len(rows) * len(matrix.example))
+        threads = self._threads_for(len(rows) * matrix.example.shape[1])
         logits = self._scratch("logits", len(rows), (matrix.outputs,), np.float32)
         self._product(threads, rows, _one_group(len(rows)), matrix, np.float32, logits)
         self._calls.run(
@@ -283,11 +287,16 @@ class CpuBackend:
             width = staged_bytes(rotated.shape[1], self._vnni)
             operand = np.int8 if self._vnni else np.uint8
         # The extra cache lines keep a tile's rows out of each other's cache sets.
-        shape = BLOCK_ROWS, width + 2 * LANES
+        staged = self._scratch("staged", len(x), (width + 2 * LANES,), operand)
+        done, stagers = (
+            self._scratch("done", len(x), (), np.bool_),
+            min(threads, self._threads_for(4 * len(x))),
+        )
+        self._calls.run(stage, stagers, x, groups.tokens, matrix.example, staged, done, rotated)
         self._calls.run(
             grouped_product,
             threads,
-            x,
+            staged,
             groups.tokens,
             groups.sizes,
             matrix.addresses,
@@ -295,10 +304,8 @@ class CpuBackend:
             matrix.bias,
             matrix.activation,
             out,
-            self._scratch("staging", threads, shape, operand),
             self._sums,
             matrix.scales,
-            rotated,
         )
 
     def _threads_for(self, rows: int) -> int:
@@ -311,7 +318,7 @@ class CpuBackend:
         buffer = self._buffers.get((name, shape, dtype))
         if buffer is None or len(buffer) < rows:
             buffer = self._buffers[name, shape, dtype] = zeros((rows, *shape), dtype)
-            self._replays.forget()
+            self.forget()
         return buffer[:rows]
 
 

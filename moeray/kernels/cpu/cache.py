@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from moeray.kernels.cpu.arena import Arena
 from moeray.kernels.cpu.calls import threaded
 from moeray.kernels.cpu.panels import PANEL
-from moeray.kernels.cpu.product import copy_row
+from moeray.kernels.cpu.staging import copy_row
 from moeray.kernels.cpu.vectors import LANES, load, store
 from moeray.kernels.interface import PAGE_TOKENS
 from moeray.kernels.jit import Array, helper, share

@@ -35,6 +35,8 @@ class Calls:
     """Makes calls to `threaded` kernels."""
 
     def __init__(self) -> None:
+        # Numba loads its threading library for a cached parallel function, but not for its caller.
+        numba.get_num_threads()
         self._record = np.zeros(_LONGEST, np.int64)
         self._captured: list[tuple[Array, object]] | None = None
 

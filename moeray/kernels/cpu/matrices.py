@@ -15,10 +15,18 @@ from torch.nn import functional
 from moeray.formats import CODES, ExpertWeights, Weight, int8_width
 from moeray.kernels.cpu.arrays import zeros
 from moeray.kernels.cpu.int8 import WEIGHT_OFFSET
-from moeray.kernels.cpu.panels import CODED_ELEMENTS, PANEL, SCALE_BYTES, block_bytes, coded_places
-from moeray.kernels.cpu.product import GELU, RELU, pack_words
+from moeray.kernels.cpu.panels import (
+    BAND,
+    BANDS,
+    CODED_ELEMENTS,
+    PANEL,
+    SCALE_BYTES,
+    block_bytes,
+    coded_places,
+)
+from moeray.kernels.cpu.product import GELU, RELU
 from moeray.kernels.devices import element_type
-from moeray.kernels.jit import Array
+from moeray.kernels.jit import Array, kernel
 from moeray.spec import FP8_BLOCK, Activation, ExpertSpec, Format
 
 
@@ -26,7 +34,7 @@ from moeray.spec import FP8_BLOCK, Activation, ExpertSpec, Format
 class Matrix:
     """One or more packed matrices of the same shape, as `grouped_product` takes them."""
 
-    example: Array  # [panels, ...]
+    example: Array  # [bands, panels, ...]
     bias: Array  # an example too: [panels * PANEL], or empty
     scales: Array  # the same, for int8
     addresses: Array
@@ -35,7 +43,7 @@ class Matrix:
 
     @property
     def is_coded(self) -> bool:
-        return self.example.ndim == 3
+        return self.example.ndim == 4
 
 
 @dataclass(frozen=True)
@@ -66,10 +74,10 @@ class Layout:
     def _shape(self) -> tuple[int, ...]:
         panels, per_word = -(-self.outputs // self._columns), 4 // self.dtype.itemsize
         if code := CODES.get(self.format):
-            return panels, -(-self.inputs // code.block), block_bytes(code)
+            return 1, panels, -(-self.inputs // code.block), block_bytes(code)
         if self.format == "int8":
-            return panels, int8_width(self.inputs) // 4, PANEL, 4
-        return panels, -(-self.inputs // per_word), PANEL, per_word
+            return BANDS, panels, int8_width(self.inputs) // 4, BAND, 4
+        return BANDS, panels, -(-self.inputs // per_word), BAND, per_word
 
     @cached_property
     def _element(self) -> np.dtype[np.generic]:
@@ -80,7 +88,7 @@ class Layout:
     @cached_property
     def _ends(self) -> list[int]:
         """Of the panels, the bias and the scales."""
-        panels, floats = math.prod(self._shape) * self._element.itemsize, 4 * PANEL * self._shape[0]
+        panels, floats = math.prod(self._shape) * self._element.itemsize, 4 * PANEL * self._shape[1]
         return list(accumulate([panels, self.bias * floats, (self.format == "int8") * floats]))
 
     @property
@@ -115,22 +123,20 @@ class Layout:
                 matrix.scales.reshape(-1, PANEL)[:, columns] = self._by_panel(weight.scales)
             else:
                 self._fill_coded(
-                    matrix.example.view(np.uint8), weight.values, weight.scales, columns
+                    matrix.example[0].view(np.uint8), weight.values, weight.scales, columns
                 )
             if weight.bias is not None:
                 matrix.bias.reshape(-1, PANEL)[:, columns] = self._by_panel(weight.bias.float())
 
     def _fill_words(self, panels: Array, values: Tensor, columns: slice) -> None:
-        pack_words(
-            _words(values, np.uint32),
-            panels.view(np.uint32)[:, None, :, :, 0],
-            np.arange(PANEL)[columns],
+        _deal_words(
+            _words(values, np.uint32), panels.view(np.uint32)[..., 0], columns.start, self._columns
         )
 
     def _fill_coded(self, panels: Array, values: Tensor, scales: Tensor, columns: slice) -> None:
         count, blocks, _ = panels.shape
         lines = panels[..., :-SCALE_BYTES].view(np.uint16).reshape(count, blocks, -1, PANEL)
-        pack_words(_words(values, np.uint16), lines, coded_places()[columns])
+        _deal_codes(_words(values, np.uint16), lines, coded_places()[columns])
         if self.format == "mxfp4":
             panels[..., -SCALE_BYTES:][..., columns] = self._by_panel(scales).transpose(0, 2, 1)
         else:
@@ -144,6 +150,29 @@ class Layout:
             tensor = torch.cat([tensor, tensor.new_zeros(short, *tensor.shape[1:])])
         array: Array = tensor.contiguous().unflatten(0, (-1, self._columns)).numpy()
         return array
+
+
+@kernel
+def _deal_words(words: Array, panels: Array, first: int, columns: int) -> None:
+    """Put `words` [outputs, lines] into `columns` of each panel, from column `first` on."""
+    for start in range(0, len(words), BAND):
+        source, (panel, column) = words[start : start + BAND], divmod(start, columns)
+        band = panels[(first + column) // BAND, panel]
+        for line in range(words.shape[1]):
+            for own in range(len(source)):
+                band[line, own] = source[own, line]
+
+
+@kernel
+def _deal_codes(words: Array, panels: Array, places: Array) -> None:
+    """Put `words` [outputs, lines] into `places` of `panels` [panels, blocks, lines, PANEL]."""
+    lines = panels.shape[2]
+    for start in range(0, len(words), len(places)):
+        source, panel = words[start : start + len(places)], panels[start // len(places)]
+        for line in range(words.shape[1]):
+            target = panel[line // lines, line % lines]
+            for column in range(len(source)):
+                target[places[column]] = source[column, line]
 
 
 def _numbers(activation: Activation) -> list[float]:

@@ -1,10 +1,12 @@
 """How the tile reads a *panel*: PANEL columns of a right-hand matrix, in lines of a few inputs.
 
-A plain panel is shaped [lines, PANEL, per word]. Each column of a line is one 32-bit word, holding
-one float32, two consecutive bfloat16, or four int8.
+In a plain panel each column of a line is one 32-bit word, holding one float32, two consecutive
+bfloat16, or four int8. A page of the KV cache is shaped [lines, PANEL, per word]. Weights are
+shaped [BANDS, lines, BAND, per word], and in memory each band runs on into that of the next panel.
+A core reads several such long streams a quarter faster than it reads one.
 
-A coded panel is shaped [blocks, bytes], and its element type names its format. Each block has the
-lines that share a scale, with 16 bits of codes for each column, and then the scales.
+A coded panel is shaped [1, blocks, bytes], and its element type names its format. Each block has
+the lines that share a scale, with 16 bits of codes for each column, and then the scales.
 
 Codes become float32 by way of float16, which works well on any CPU. Where subnormals are fast, it
 takes half the time to move their bits straight into a float32. That is 2 ** 120 times too small or
@@ -36,6 +38,7 @@ from moeray.kernels.cpu.target import Registers, has_fast_subnormals
 from moeray.spec import Format
 
 PANEL = 64
+BANDS, BAND = 4, 16
 SCALE_BYTES = 64  # in MXFP4 one for each column, and in FP8 a float32 for each half of them
 CODED_ELEMENTS: dict[Format, type[np.integer[Any]]] = {"fp8": np.uint8, "mxfp4": np.int8}
 HEADER, NARROW_BLOCK = 8, 32  # bytes in a block of staged int8
@@ -70,57 +73,55 @@ def widen(b: Builder, words: Value, half: int) -> Value:
     return b.bitcast(bits, ir.VectorType(F32, words.type.count))
 
 
-class PlainPanel:
-    """One block, without scales. With `paired`, the tile takes bfloat16 two at a time."""
-
-    column_bytes = 4
-
-    def __init__(self, array: ArrayValue, paired: bool) -> None:
-        self.blocks, self.lines = I64(1), array.shape[0]
-        self._widened = array.is_bfloat16 and not paired
-
-    def terms(self, b: Builder, address: Value, lanes: int, vectors: int) -> Terms:
-        kind = ir.VectorType(I32 if self._widened else F32, lanes)
-        places = (pointer(b, address, I64(4 * lanes * vector), kind) for vector in range(vectors))
-        words = [b.load(place, align=4) for place in places]
-        return (
-            [[widen(b, word, half) for word in words] for half in (0, 1)]
-            if self._widened
-            else [words]
-        )
-
-
 def is_narrow(rows: ArrayValue) -> bool:
     return rows.element == "uint8"
 
 
-class BytePanel:
-    """Unsigned bytes, which meet the blocks of staged `rows` that `int8.py` describes."""
+class WordPanel:
+    """A plain panel. In int8 it has unsigned bytes, and the blocks of the staged `rows`."""
 
     column_bytes = 4
 
     def __init__(self, b: Builder, array: ArrayValue, rows: ArrayValue) -> None:
-        self.lines = I64(NARROW_BLOCK // 4) if is_narrow(rows) else array.shape[0]
-        self.blocks = b.udiv(array.shape[0], self.lines)
+        is_banded = len(array.shape) == 4
+        self.bands = BANDS if is_banded else 1
+        self.line_bytes = 4 * PANEL // self.bands
+        self.band_stride = array.strides[0] if is_banded else I64(4 * BAND)
+        lines = array.shape[is_banded]
+        self.band_bytes = b.mul(lines, I64(self.line_bytes))
+        self.lines = I64(NARROW_BLOCK // 4) if is_narrow(rows) else lines
+        self.blocks = b.udiv(lines, self.lines)
+        self._widened = array.is_bfloat16 and not rows.is_bfloat16
+        self._word = I32 if self._widened or rows.itemsize == 1 else F32
+
+    def offset(self, b: Builder, column: Value) -> Value:
+        band, within = b.udiv(column, I64(BAND)), b.urem(column, I64(BAND))
+        return b.add(b.mul(band, self.band_stride), b.mul(within, I64(4)))
 
     def terms(self, b: Builder, address: Value, lanes: int, vectors: int) -> Terms:
-        kind = ir.VectorType(I32, lanes)
-        return [
-            [b.load(pointer(b, address, I64(4 * lanes * n), kind), align=4) for n in range(vectors)]
-        ]
+        kind = ir.VectorType(self._word, lanes)
+        offsets = (self.offset(b, I64(lanes * vector)) for vector in range(vectors))
+        words = [b.load(pointer(b, address, offset, kind), align=4) for offset in offsets]
+        if self._widened:
+            return [[widen(b, word, half) for word in words] for half in (0, 1)]
+        return [words]
 
 
 class CodedPanel:
-    column_bytes = 2
+    column_bytes, line_bytes, bands = 2, 2 * PANEL, 1
 
-    def __init__(self, array: ArrayValue) -> None:
+    def __init__(self, b: Builder, array: ArrayValue) -> None:
         (self._format,) = (
             f for f, kind in CODED_ELEMENTS.items() if array.element == kind.__name__
         )
         self._code = code = CODES[self._format]
-        self.blocks, self.lines = array.shape[0], I64(code.block * code.bits // 16)
+        self.blocks, self.lines = array.shape[1], I64(code.block * code.bits // 16)
+        self.band_bytes = self.band_stride = b.mul(self.blocks, array.strides[1])
         self.block_bytes = I64(block_bytes(code))
         self._carrier = code.within(8 if has_fast_subnormals() else 5)
+
+    def offset(self, b: Builder, column: Value) -> Value:
+        return b.mul(column, I64(self.column_bytes))
 
     def terms(self, b: Builder, address: Value, lanes: int, vectors: int) -> Terms:
         bits, carrier, terms = self._code.bits, self._carrier, []
@@ -156,9 +157,6 @@ def _as_floats(b: Builder, shorts: Value) -> list[Value]:
     return [b.fpext(b.shuffle_vector(halves, halves, p), ir.VectorType(F32, lanes)) for p in picks]
 
 
-def panel_of(
-    b: Builder, array: ArrayValue, rows: ArrayValue
-) -> PlainPanel | BytePanel | CodedPanel:
-    if rows.itemsize == 1:
-        return BytePanel(b, array, rows)
-    return CodedPanel(array) if array.itemsize == 1 else PlainPanel(array, rows.is_bfloat16)
+def panel_of(b: Builder, array: ArrayValue, rows: ArrayValue) -> WordPanel | CodedPanel:
+    is_coded = array.itemsize == 1 and rows.itemsize > 1
+    return CodedPanel(b, array) if is_coded else WordPanel(b, array, rows)

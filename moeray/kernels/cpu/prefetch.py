@@ -1,37 +1,56 @@
 """Asks for a tile's next panel while it works, so that reading overlaps arithmetic."""
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 
-from moeray.kernels.cpu.codegen import I8, I32, I64, Builder, Value, call, pointer
+from moeray.kernels.cpu.codegen import (
+    I8,
+    I32,
+    I64,
+    ArrayValue,
+    Builder,
+    Value,
+    call,
+    counted_loop,
+    instruction,
+    pointer,
+)
+from moeray.kernels.cpu.panels import CodedPanel, WordPanel
 
 CACHE_LINE = 64
-MOST_STREAMS = 4
 
 
 class Prefetch:
-    """Covers share `index` of `count` of the `size` bytes at `address`.
-
-    One core reads faster from several places at once, so it goes round `streams` equal parts. Each
-    pass of the loop that holds it must make whole rounds.
-    """
+    """Covers share `index` of `count` of each band of a panel like `panel`, at `address`."""
 
     def __init__(
-        self, b: Builder, address: Value, size: Value, index: Value, count: Value, streams: int
+        self, b: Builder, panel: WordPanel | CodedPanel, address: Value, index: Value, count: Value
     ) -> None:
-        self._b, self._streams, self._turn = b, streams, 0
-        self._part = b.udiv(size, I64(streams))
-        self._pace = b.udiv(b.add(count, I64(CACHE_LINE - 1)), count)
-        start = b.add(address, b.udiv(b.mul(self._part, index), count))
+        self._b, self._count = b, count
+        self._bands = [b.mul(panel.band_stride, I64(band)) for band in range(panel.bands)]
+        start = b.add(address, b.udiv(b.mul(panel.band_bytes, index), count))
         self._ahead = cgutils.alloca_once_value(b, start)
 
     def keep_step(self, size: int) -> None:
         """With the tile's reading of `size` bytes."""
-        b = self._b
-        for _ in range(max(1, size // CACHE_LINE)):
-            wanted = pointer(b, b.load(self._ahead), b.mul(self._part, I64(self._turn)), I8)
-            call(b, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
-            self._turn = (self._turn + 1) % self._streams
-            if not self._turn:
-                step = b.udiv(b.mul(self._pace, I64(min(size, CACHE_LINE))), I64(CACHE_LINE))
-                b.store(b.add(b.load(self._ahead), step), self._ahead)
+        b, each = self._b, size // len(self._bands)
+        step = b.udiv(b.add(self._count, I64(min(each, CACHE_LINE) - 1)), self._count)
+        for _ in range(max(1, each // CACHE_LINE)):
+            for band in self._bands:
+                _prefetch(b, b.load(self._ahead), band)
+            b.store(b.add(b.load(self._ahead), step), self._ahead)
+
+
+@instruction(types.void)
+def prefetch_run(b: Builder, row: ArrayValue, start: Value, count: Value) -> None:
+    """Ask for `row[start : start + count]`."""
+    first = b.add(row.address, b.mul(start, I64(row.itemsize)))
+    with counted_loop(b, b.udiv(count, I64(CACHE_LINE // row.itemsize))) as line:
+        _prefetch(b, first, b.mul(line, I64(CACHE_LINE)))
+
+
+def _prefetch(b: Builder, address: Value, offset: Value) -> None:
+    """Into the second cache."""
+    wanted = pointer(b, address, offset, I8)
+    call(b, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))

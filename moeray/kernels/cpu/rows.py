@@ -6,7 +6,7 @@ import numpy as np
 
 from moeray.kernels.cpu.arrays import address_of, array_at
 from moeray.kernels.cpu.calls import threaded
-from moeray.kernels.cpu.product import copy_row
+from moeray.kernels.cpu.staging import copy_row
 from moeray.kernels.cpu.vectors import LANES, load, spread, store, total
 from moeray.kernels.jit import Array, helper, kernel, share
 

@@ -39,14 +39,14 @@ from moeray.kernels.cpu.panels import (
     PANEL,
     SCALE_BYTES,
     CodedPanel,
-    PlainPanel,
     is_narrow,
     panel_of,
 )
-from moeray.kernels.cpu.prefetch import CACHE_LINE, MOST_STREAMS, Prefetch
+from moeray.kernels.cpu.prefetch import Prefetch
 from moeray.kernels.cpu.target import Registers
 
-TILE_ROWS = 6
+TILE_ROWS = 6 if Registers.of_cpu().count > 16 else 5  # with more, some sums leave the registers
+_LOW_TILE = 2
 _LEAD_BYTES = 4096
 
 
@@ -63,42 +63,41 @@ class _Tile:
     """Emits the code for one height. It takes the panel a strip of columns at a time."""
 
     def __init__(
-        self, b: Builder, height: int, x: ArrayValue, array: ArrayValue, out: ArrayValue
+        self, b: Builder, rows: list[Value], x: ArrayValue, array: ArrayValue, out: ArrayValue
     ) -> None:
+        """`rows` are addresses in `x`."""
         registers = Registers.of_cpu(x.is_bfloat16)
-        self._b, self._x, self._array, self._out = b, x, array, out
+        self._b, self._rows, self._x, self._array, self._out = b, rows, x, array, out
         self._panel = panel_of(b, array, x)
-        self._lanes, self._vectors = registers.lanes, _strip(registers, height)
+        self._lanes, self._vectors = registers.lanes, _strip(registers, len(rows))
         self._columns = self._lanes * self._vectors
         self._floats = ir.VectorType(F32, self._lanes)
         kind = ir.VectorType(I32, self._lanes) if x.itemsize == 1 else self._floats
-        places = product(range(height), range(self._vectors))
+        places = product(range(len(rows)), range(self._vectors))
         self._sums = {place: cgutils.alloca_once(b, kind) for place in places}
 
     def emit(self, accumulate: Value, upcoming: Value, index: Value, count: Value) -> None:
-        b, array, panel = self._b, self._array, self._panel
-        streams = max(1, self._columns * panel.column_bytes // CACHE_LINE)
-        if is_narrow(self._x):
-            streams = MOST_STREAMS
-        elif isinstance(panel, CodedPanel):
-            streams = 1
+        b, panel = self._b, self._panel
         if isinstance(panel, CodedPanel) and self._columns == PANEL:
             # A lone sweep through codes does best with the prefetch just ahead of it.
             lone = b.icmp_signed("==", count, I64(1))
-            upcoming = b.select(lone, b.add(array.address, I64(_LEAD_BYTES)), upcoming)
-        size = b.mul(array.shape[0], array.strides[0])
-        self._prefetch = Prefetch(b, upcoming, size, index, count, streams)
+            upcoming = b.select(lone, b.add(self._array.address, I64(_LEAD_BYTES)), upcoming)
+        self._prefetch = Prefetch(b, panel, upcoming, index, count)
         with counted_loop(b, I64(PANEL // self._columns)) as strip:
             self._left = b.mul(strip, I64(self._columns))
-            if isinstance(panel, PlainPanel):
+            if self._array.itemsize > 1:
                 self._plain(accumulate)
             else:
-                for place in self._sums:
-                    b.store(self._floats(None), self._target(*place), align=4)
-                with counted_loop(b, panel.blocks) as block:
-                    self._coded(panel, block) if isinstance(panel, CodedPanel) else self._bytes(
-                        block
-                    )
+                self._scaled()
+
+    def _scaled(self) -> None:
+        for place in self._sums:
+            self._b.store(self._floats(None), self._target(*place), align=4)
+        with counted_loop(self._b, self._panel.blocks) as block:
+            if isinstance(self._panel, CodedPanel):
+                self._coded(self._panel, block)
+            else:
+                self._bytes(block)
 
     def _plain(self, accumulate: Value) -> None:
         b = self._b
@@ -127,7 +126,7 @@ class _Tile:
         header = b.mul(block, b.add(lines, I64(HEADER // 4)))
         for (row, _), cell in self._sums.items():
             b.store(self._input(row, header, I32), cell)
-        offset = b.mul(b.mul(block, lines), I64(4 * PANEL))
+        offset = b.mul(b.mul(block, lines), I64(self._panel.line_bytes))
         self._sweep(b.add(self._array.address, offset), b.add(header, I64(HEADER // 4)))
         for (row, vector), cell in self._sums.items():
             if vector == 0:
@@ -137,19 +136,27 @@ class _Tile:
 
     def _sweep(self, address: Value, first_line: Value) -> None:
         b, panel = self._b, self._panel
-        start = b.add(address, b.mul(self._left, I64(panel.column_bytes)))
+        start = b.add(address, panel.offset(b, self._left))
+        line_size = self._columns * panel.column_bytes
         if is_narrow(self._x):  # so few lines that a loop would cost a tenth
             for line in range(panel.lines.constant):
+                if line % panel.bands == 0:
+                    self._keep_step(panel.bands * line_size)
                 self._add_line(start, I64(line), first_line)
         else:
             with counted_loop(b, panel.lines) as line:
+                self._keep_step(line_size)
                 self._add_line(start, line, first_line)
+
+    def _keep_step(self, size: int) -> None:
+        """A low tile reads several bands at once, and then the CPU's own prefetching is faster."""
+        if self._panel.bands == 1 or len(self._rows) > _LOW_TILE:
+            self._prefetch.keep_step(size)
 
     def _add_line(self, start: Value, line: Value, first_line: Value) -> None:
         b, panel, dot = self._b, self._panel, DOTS[self._x.element]
-        address = b.add(start, b.mul(line, I64(PANEL * panel.column_bytes)))
+        address = b.add(start, b.mul(line, I64(panel.line_bytes)))
         terms = panel.terms(b, address, self._lanes, self._vectors)
-        self._prefetch.keep_step(self._columns * panel.column_bytes)
         for term, weights in enumerate(terms):
             word = b.add(b.mul(b.add(first_line, line), I64(len(terms))), I64(term))
             for (row, vector), cell in self._sums.items():
@@ -160,17 +167,15 @@ class _Tile:
     def _input(self, row: int, word: Value, kind: Value) -> Value:
         """One 32-bit word of a row, in every lane."""
         b = self._b
-        start = b.add(self._x.address, b.mul(self._x.strides[0], I64(row)))
-        return broadcast(
-            b, b.load(pointer(b, start, b.mul(word, I64(4)), kind), align=1), self._lanes
-        )
+        place = pointer(b, self._rows[row], b.mul(word, I64(4)), kind)
+        return broadcast(b, b.load(place, align=1), self._lanes)
 
     def _column(self, vector: int) -> Value:
         return self._b.add(self._left, I64(self._lanes * vector))
 
     def _target(self, row: int, vector: int) -> Value:
         b = self._b
-        stride = self._out.strides[0] if isinstance(self._panel, PlainPanel) else I64(4 * PANEL)
+        stride = self._out.strides[0] if self._array.itemsize > 1 else I64(4 * PANEL)
         start = b.add(self._out.address, b.mul(stride, I64(row)))
         return pointer(b, start, b.mul(self._column(vector), I64(4)), self._floats)
 
@@ -187,6 +192,7 @@ class _Tile:
 def tile(
     b: Builder,
     x: ArrayValue,
+    tokens: ArrayValue,
     panel: ArrayValue,
     out: ArrayValue,
     accumulate: Value,
@@ -194,11 +200,13 @@ def tile(
     index: Value,
     count: Value,
 ) -> None:
-    """Set `out` [rows, PANEL] to `x` [rows, inputs] times `panel`, or with `accumulate` add to it.
+    """Set `out` [rows, PANEL] to `x[tokens]` times `panel`, or with `accumulate` add to it.
 
     Only with a plain panel can it accumulate, or `out` have gaps between its rows. This is tile
     `index` of the `count` that use it. Between them they prefetch the next, at `upcoming`.
     """
     for height in range(1, TILE_ROWS + 1):
-        with b.if_then(b.icmp_signed("==", x.shape[0], I64(height))):
-            _Tile(b, height, x, panel, out).emit(accumulate, upcoming, index, count)
+        with b.if_then(b.icmp_signed("==", tokens.shape[0], I64(height))):
+            picks = (b.load(pointer(b, tokens.address, I64(4 * n), I32)) for n in range(height))
+            rows = [b.add(x.address, b.mul(x.strides[0], b.zext(pick, I64))) for pick in picks]
+            _Tile(b, rows, x, panel, out).emit(accumulate, upcoming, index, count)

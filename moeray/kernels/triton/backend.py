@@ -107,6 +107,10 @@ class TritonBackend:
     def repeatable(self, key: Hashable, work: Work) -> None:
         self._graphs.run(key, work) if self._graphs else work()
 
+    def forget(self) -> None:
+        if self._graphs:
+            self._graphs.forget()
+
     def norm(
         self,
         residual: Tensor,
@@ -258,6 +262,5 @@ class TritonBackend:
         if buffer is None or len(buffer) < rows:
             buffer = self.device.empty(block(rows), *shape, dtype=dtype).zero_()
             self._buffers[name, shape] = buffer
-            if self._graphs:
-                self._graphs.forget()
+            self.forget()
         return buffer[:rows]
