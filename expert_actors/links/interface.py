@@ -1,7 +1,7 @@
 """What every link does. A hop is one `send` followed by one `receive`."""
 
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 from moeray.kernels.interface import Groups, Indices, Rows
 
@@ -10,18 +10,17 @@ class LinkError(Exception):
     """The actor failed, went away or missed its deadline. The link must not be used again."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Batch:
     """One layer's input, as the actors of one node share it."""
 
     layer: int
     hidden: Rows  # one for each token
-    wanted: list[Indices] = field(default_factory=list)  # each of those actors' tokens
+    wanted: list[Indices]  # each of those actors' tokens
     stored: Any = None  # the wanted rows as Ray carries them, made by the first link that has to
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     rows: Rows  # one for each assignment, valid until the link's next hop
     busy_seconds: float
 

@@ -87,10 +87,11 @@ class SharedMemoryLink:
         place.hidden[...] = batch.hidden
         place.groups.sizes[...], place.groups.tokens[...] = groups.sizes, groups.tokens
         self._sequence, self._out = self._sequence + 1, place.out
-        with suppress(OSError):  # `receive` finds the socket closed
-            self._socket.send(
-                _REQUEST.pack(self._sequence, batch.layer, *extent), socket.MSG_NOSIGNAL
-            )
+        request = _REQUEST.pack(self._sequence, batch.layer, *extent)
+        try:
+            self._socket.send(request, socket.MSG_NOSIGNAL)
+        except OSError:
+            raise LinkError("it closed the link") from None
 
     def receive(self, timeout: float) -> Reply:
         if not self._poll.poll(1000 * timeout):

@@ -1,6 +1,6 @@
 """Sorts a layer's assignments by actor and expert. It runs on the host, above every back end."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,7 @@ READ_COST = 8
 _LEAST_SPLIT = 2 * READ_COST  # with fewer rows, reading an expert twice costs more than it saves
 
 
-@dataclass(frozen=True)
-class Grouping:
+class Grouping(NamedTuple):
     """The work of one layer, shared out."""
 
     groups: dict[int, Groups]  # for each actor that has work, in order of id

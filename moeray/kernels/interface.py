@@ -9,7 +9,7 @@ On a tuned back end a row's result has the same bits whatever other rows are in 
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -42,8 +42,7 @@ class Paging:
     pages: Indices  # [sequences, pages] the page that holds each PAGE_TOKENS positions
 
 
-@dataclass(frozen=True)
-class Groups:
+class Groups(NamedTuple):
     """Assignments sorted by expert."""
 
     sizes: Indices  # [groups, 2] an expert, and how many consecutive assignments go to it

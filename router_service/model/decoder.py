@@ -52,6 +52,7 @@ class Decoder:
             parts = cut(step, count).items()
             _take_turns(self._layers(n, *part, count > 1) for n, part in enumerate(parts))
         self._add_and_norm(self._weights.norm, buffers)
+        self.mixer.experts.settle()
         return buffers.normed, buffers.routing
 
     def logits(self, hidden: Tensor) -> NDArray[np.float32]:

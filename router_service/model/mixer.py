@@ -18,6 +18,7 @@ class Experts(Protocol):
 
     def send(self, layer: int, hidden: Rows, choices: Indices) -> Any: ...
     def receive(self, hop: Any) -> tuple[list[Rows], Indices]: ...
+    def settle(self) -> None: ...
 
 
 class Mixer:
@@ -56,8 +57,9 @@ class Mixer:
         hidden = backend.export(buffers.normed)
         if overlapped:  # a failover needs it after the next micro-batch's export
             hidden = hidden.copy()
-        buffers.routing[index] = choices
-        hop, shared = self.experts.send(index, hidden, buffers.routing[index]), None
+        routing = buffers.routing[index]
+        routing[...] = choices
+        hop, shared = self.experts.send(index, hidden, routing), None
         if block.local and not routed_only:
             shared = buffers("shared", hidden.shape[1])
             self._feed_forward(block.local, buffers, shared)
@@ -80,6 +82,7 @@ class Mixer:
             self.begin(layer, buffers)
         for _ in self.finish(layer, buffers, routed_only=bool(routing)):
             pass
+        self.experts.settle()
         output, weights = (tensor.cpu().numpy() for tensor in (buffers.update, buffers.weights))
         return LayerOutput(output, buffers.routing[self._pool_layers[layer]], weights)
 

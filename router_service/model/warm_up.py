@@ -22,6 +22,9 @@ class Echo:
     def receive(self, hop: tuple[list[Rows], Indices]) -> tuple[list[Rows], Indices]:
         return hop
 
+    def settle(self) -> None:
+        pass
+
 
 def warm_up(decoder: Decoder, backend: AnyBackend, max_rows: int) -> None:
     """Every row is the first token of a sequence, and they all use one page."""
