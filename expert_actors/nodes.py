@@ -13,6 +13,13 @@ def live_nodes() -> dict[str, dict[str, float]]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
+def devices_by_node(gpus: bool) -> dict[str, int]:
+    """How many each node has, if any. All of a node's CPUs count as one."""
+    nodes = live_nodes()
+    counts = {n: int(has.get("GPU", 0) if gpus else "CPU" in has) for n, has in nodes.items()}
+    return {node: count for node, count in counts.items() if count}
+
+
 def ask_for_devices(gpus: int = 0, cores: int = 0) -> None:
     """Tell Ray's autoscaler what the pool could use. This stands until the next request.
 

@@ -23,6 +23,7 @@ from moeray.kernels.devices import element_type
 from moeray.kernels.grouping import work_of
 from moeray.kernels.interface import AnyBackend, Groups, Rows, warm_up_sizes
 from moeray.kernels.slots import PlainSlots
+from moeray.machine import release_freed_memory
 from moeray.spec import ModelSpec
 
 _NOTHING: tuple[frozenset[int], object] = frozenset(), None
@@ -62,6 +63,7 @@ class Shard:
                 if self.spec.experts.format == "int8":
                     weights = quantise_expert(weights)
                 self.backend.pack_expert(self.spec.experts, weights, self._slot(layer, expert))
+        release_freed_memory()
 
     def hold(self, experts: Experts) -> None:
         """Serve exactly `experts`, which are in the store. On return no hop uses any other."""

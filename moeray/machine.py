@@ -1,5 +1,6 @@
 """What this process may use: memory and cores, within its cgroups' limits, and a cache folder."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -36,6 +37,11 @@ def require_memory(size: int, purpose: str) -> None:
             f"Too little memory: {size / GIB:,.1f} GiB is needed for {purpose}, "
             f"and {available / GIB:,.1f} GiB is available."
         )
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what loading weights has freed, between the blocks that are still in use."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores(root: Path = _ROOT) -> int:

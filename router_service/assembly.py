@@ -5,7 +5,7 @@ from pathlib import Path
 
 from moeray.checkpoint.tensors import Checkpoint
 from moeray.kernels.interface import AnyBackend
-from moeray.machine import GIB
+from moeray.machine import GIB, release_freed_memory
 from router_service.api.admin import Admin, Pool
 from router_service.api.admission import Admission
 from router_service.api.grammars import Grammars
@@ -29,6 +29,8 @@ from router_service.model.warm_up import Echo, warm_up, warm_up_mixer
 from router_service.model.weights import load_blocks, load_weights
 from router_service.plan import Plan
 from router_service.settings import Settings
+
+_ROWS_PER_EXPERT = 32
 
 
 def assemble(plan: Plan, settings: Settings, backend: AnyBackend, pool: Pool) -> Admin:
@@ -57,6 +59,7 @@ def assemble(plan: Plan, settings: Settings, backend: AnyBackend, pool: Pool) ->
             could_pay=lambda: not all(map(pool.shares_cores, directory.view.table.members)),
             on_step=lambda count: steps.labels(count).inc(),
         )
+    release_freed_memory()
     engine = Engine(decoder, _new_scheduler(plan, settings, registry))
 
     registry.gauge("routers_wanted", "Routers that should be running.", lambda: plan.pool.routers)
@@ -78,12 +81,23 @@ def _new_scheduler(plan: Plan, settings: Settings, registry: Registry) -> Schedu
     pages = PageAllocator(plan.cache.pages, _kept_pages(plan, settings))
     preemptions = registry.counter("num_preemptions", "Requests put back for want of KV pages.")
     scheduler = Scheduler(
-        pages, settings.step_tokens, settings.max_running, preemptions.inc, settings.speculation
+        pages,
+        settings.step_tokens,
+        settings.max_running,
+        preemptions.inc,
+        settings.speculation,
+        settings.prompt_tokens_beside_streams or _enough_tokens(plan),
     )
     registry.gauge("num_requests_running", "Requests in the step.", lambda: len(scheduler.running))
     registry.gauge("num_requests_waiting", "Requests in the queue.", lambda: len(scheduler.waiting))
     registry.gauge("kv_cache_usage_perc", "Share of KV pages in use, 0 to 1.", lambda: pages.usage)
     return scheduler
+
+
+def _enough_tokens(plan: Plan) -> int | None:
+    """With this many a CPU is bound by arithmetic, so more would only keep streams waiting."""
+    experts = plan.model.spec.experts
+    return None if plan.router_on_gpu else _ROWS_PER_EXPERT * experts.count // experts.top_k
 
 
 def _kept_pages(plan: Plan, settings: Settings) -> int:

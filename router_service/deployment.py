@@ -61,16 +61,20 @@ class Router(GrpcApi):
         return [f"{target.ip}:{target.port}" for target in targets]
 
 
+def router_place(on_head: bool, on_gpu: bool) -> dict[str, Any]:
+    """Ray's options. Unless it is `on_head`, a router may be on any node that Ray computes on."""
+    return (ON_HEAD if on_head else {"num_cpus": 0.001}) | {"num_gpus": ROUTER_GPU_SHARE * on_gpu}
+
+
 def build_application(
     plan: Plan, settings: Settings, on_head: bool, variables: dict[str, str], **options: Any
 ) -> serve.Application:
-    """Unless it is `on_head`, a router may be on any node that Ray computes on, but alone."""
-    place = (ON_HEAD if on_head else {"num_cpus": 0.001}) | {"runtime_env": {"env_vars": variables}}
+    place = router_place(on_head, plan.router_on_gpu)
     deployment = serve.deployment(
         serve.ingress()(Router),
         num_replicas=plan.pool.routers,
         max_replicas_per_node=1,
-        ray_actor_options=place | {"num_gpus": ROUTER_GPU_SHARE * plan.router_on_gpu},
+        ray_actor_options=place | {"runtime_env": {"env_vars": variables}},
         # Serve would queue past this. The service refuses instead, and health checks get through.
         max_ongoing_requests=1 << 20,
         max_constructor_retry_count=1,

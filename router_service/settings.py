@@ -139,6 +139,12 @@ class Settings(BaseSettings):
         description="The most memory for the KV cache. By default, half of what is free.",
     )
     step_tokens: int = Field(512, ge=1, le=65536, description="The most tokens in one step.")
+    prompt_tokens_beside_streams: int | None = Field(
+        None,
+        ge=1,
+        description="The most prompt tokens in a step that also decodes. By default, on CPUs, "
+        "enough to give each expert 32.",
+    )
     micro_batches: int | None = Field(
         None,
         ge=1,

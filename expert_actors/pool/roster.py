@@ -13,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from expert_actors.actor import remote_actor_class
 from expert_actors.failures import explain
-from expert_actors.nodes import live_nodes
+from expert_actors.nodes import devices_by_node
 from expert_actors.pool.capacity import Seat
 from expert_actors.pool.hiring import Place, cpu_place, gpu_place, is_crowded, require_same_bits
 from expert_actors.pool.ledger import Ledger
@@ -147,7 +147,7 @@ class Roster:
         """An actor that shares its device, though another is emptier, as after a node joins."""
         for on_gpu in False, True:
             seats = [seat for seat in self.seats("ready") if bool(seat.place.gpu_share) == on_gpu]
-            fit = (n for n in _devices(on_gpu).items() if n[0] not in self._unfit)
+            fit = (n for n in devices_by_node(on_gpu).items() if n[0] not in self._unfit)
             devices = {node: count for node, count in fit if not self._shunned(node)}
             if is_crowded(locations := [seat.location for seat in seats], devices):
                 crowds = Counter(locations)
@@ -157,10 +157,10 @@ class Roster:
     def _choose_place(self) -> Place:
         staying, wanted = [actor.place for actor in self.staying()], self._ledger.cpu_actors
         if wanted is None or sum(not place.gpu_share for place in staying) < wanted:
-            nodes = _devices(gpus=False) or [ray.get_runtime_context().get_node_id()]
+            nodes = devices_by_node(gpus=False) or [ray.get_runtime_context().get_node_id()]
             return cpu_place(nodes, staying, self._shunned)
         taken = [actor.place for actor in self.actors.values()]
-        return gpu_place(_devices(gpus=True), taken, self._shunned)
+        return gpu_place(devices_by_node(gpus=True), taken, self._shunned)
 
     def _shunned(self, node: str) -> float:
         """Until when it is tried last, because a start failed there or an actor fell silent."""
@@ -230,13 +230,6 @@ class Roster:
                     raise MoerayError(f"Actor {actor.id} was silent for {actor.silence:g} s.{hint}")
             actor.totals, actor.silence = pulse.result(), 0.0
             await asyncio.sleep(_PULSE_SECONDS)
-
-
-def _devices(gpus: bool) -> dict[str, int]:
-    """How many each node has, if any. All of a node's CPUs count as one."""
-    nodes = live_nodes()
-    counts = {n: int(has.get("GPU", 0) if gpus else "CPU" in has) for n, has in nodes.items()}
-    return {node: count for node, count in counts.items() if count}
 
 
 def running_actors(namespace: str) -> dict[int, Any]:

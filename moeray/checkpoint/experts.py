@@ -33,7 +33,7 @@ def read_expert(checkpoint: Checkpoint, spec: ModelSpec, layer: int, expert: int
     else:
         weights = (block / f"experts.{expert}").feed_forward(spec.hidden, spec.experts.width)
     stored = "plain" if spec.experts.format == "int8" else spec.experts.format
-    for weight in filter(None, [weights.gate, weights.up, weights.down]):
+    for weight in weights.projections:
         if weight.format != stored:
             raise StartupError(
                 f"Expert {expert} of {block.prefix[:-1]} is stored as {weight.format}, but "

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import get_safetensors_metadata, snapshot_download
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
+import huggingface_hub as hub  # it loads its parts on first use, and most processes use none
 
 from moeray.errors import StartupError
 
@@ -43,10 +42,10 @@ class ModelFiles:
 
     def at_hand(self) -> Path | None:
         """The folder with the whole checkpoint, if this node has it."""
-        if self.revision is None:
+        if self.revision is None or _has_weights(self.folder):
             return self.folder
         folder = _cached(self.name, self.revision)
-        return folder if folder and all(path.exists() for path in weight_files(folder)) else None
+        return folder if folder and _has_weights(folder) else None
 
     def fetch(self) -> Path:
         """That folder, downloaded if need be."""
@@ -59,7 +58,7 @@ class ModelFiles:
     def fetch_headers(self) -> dict[str, tuple[str, list[int]]]:
         """Each tensor's type and shape, from the first bytes of its file on the hub."""
         with _asking_hub(self.name):
-            files = get_safetensors_metadata(self.name, revision=self.revision).files_metadata
+            files = hub.get_safetensors_metadata(self.name, revision=self.revision).files_metadata
         tensors = (entry for file in files.values() for entry in file.tensors.items())
         return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors}
 
@@ -95,10 +94,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _has_weights(folder: Path) -> bool:
+    return all(path.exists() for path in weight_files(folder))
+
+
 def _cached(name: str, revision: str | None = None) -> Path | None:
-    with suppress(HFValidationError, LocalEntryNotFoundError):
+    with suppress(hub.errors.HFValidationError, hub.errors.LocalEntryNotFoundError):
         return Path(
-            snapshot_download(
+            hub.snapshot_download(
                 name,
                 revision=revision,
                 local_files_only=True,
@@ -112,7 +115,7 @@ def _cached(name: str, revision: str | None = None) -> Path | None:
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     with _asking_hub(name):
         return Path(
-            snapshot_download(
+            hub.snapshot_download(
                 name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS
             )
         )
@@ -122,7 +125,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
 def _asking_hub(name: str) -> Iterator[None]:
     try:
         yield
-    except HFValidationError:
+    except hub.errors.HFValidationError:
         raise StartupError(f"{name!r} is neither a folder nor a model's name on the hub.") from None
     except Exception as error:  # the hub, its HTTP client and the disk share no narrower base
         reason = str(error).strip().partition("\n")[0]

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moeray.formats import INT8_MAX, INT8_SIGNS, INT8_WEIGHT_NORM, ExpertWeights, Weight
+from moeray.formats import (
+    INT8_LEAST_STEP,
+    INT8_MAX,
+    INT8_SIGNS,
+    INT8_WEIGHT_NORM,
+    ExpertWeights,
+    Weight,
+)
 from moeray.kernels.devices import Device, as_array, as_tensor
 from moeray.kernels.interface import PAGE_TOKENS, Groups, Indices, Paging, Rows, SpanNorm
 from moeray.kernels.routing import route
@@ -188,7 +195,7 @@ def _to_int8(rows: Tensor, most_norm: float = torch.inf) -> tuple[Tensor, Tensor
     blocks = functional.pad(rows, (0, -rows.shape[1] % INT8_BLOCK)).unflatten(1, (-1, INT8_BLOCK))
     rotated = (blocks * torch.tensor(INT8_SIGNS) @ rotation).flatten(1)
     norms = rotated.unflatten(1, (-1, 8, 2, 2)).norm(dim=(2, 4)).amax((1, 2))
-    steps = (rotated.abs().amax(1) / INT8_MAX).maximum(norms / most_norm).clamp(min=1e-18)
+    steps = (rotated.abs().amax(1) / INT8_MAX).maximum(norms / most_norm).clamp(min=INT8_LEAST_STEP)
     return (rotated * (1 / steps[:, None])).round().to(torch.int8), steps
 
 

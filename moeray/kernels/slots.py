@@ -71,9 +71,8 @@ class PlainSlots:
         return ExpertWeights(gate[0] if gate else None, up, down)
 
     def pack(self, weights: ExpertWeights, slot: Tensor) -> None:
-        given = filter(None, [weights.gate, weights.up, weights.down])
         for projection, weight, memory in zip(
-            self._projections, given, slot.split(self._sizes), strict=True
+            self._projections, weights.projections, slot.split(self._sizes), strict=True
         ):
             projection.pack(weight, memory)
 

@@ -35,10 +35,9 @@ def inspect(
         raise typer.BadParameter("--actor-memory must be a size such as 80GB or 24GiB.") from None
     from router_service.launch.needs import assess  # loads torch
 
+    settings = load_settings({"model": model, "dtype": dtype, "quantize": quantize})
     try:
-        needs = assess(
-            load_settings({"model": model, "dtype": dtype, "quantize": quantize}), budget
-        )
+        needs = assess(settings, budget)
     except StartupError as error:
         if as_json and not isinstance(error, HubError):
             print(json.dumps({"supported": False, "reason": str(error)}, indent=2))

@@ -34,7 +34,9 @@ class Scheduler:
         max_running: int,
         on_preemption: Callable[[], None] = lambda: None,
         speculation: bool = False,
+        beside_streams: int | None = None,
     ) -> None:
+        """`beside_streams` is the most prompt tokens in a step that some stream waits for."""
         self.pages = pages
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first; only the last can be in its prefill
@@ -42,6 +44,7 @@ class Scheduler:
         self._max_running = min(max_running, step_tokens)
         self._on_preemption = on_preemption
         self._speculation = speculation
+        self._beside_streams = beside_streams or step_tokens
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
@@ -59,6 +62,8 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []
         budget = self._step_tokens
+        if len(self) > 1 and (streams := sum(each.is_decoding for each in self.running)):
+            budget = min(budget, streams + self._beside_streams)
         while budget and (len(chunks) < len(self.running) or self._admit(chunks)):
             sequence = self.running[len(chunks)]
             end = min(len(sequence.tokens), sequence.cached + budget)

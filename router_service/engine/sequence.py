@@ -54,6 +54,10 @@ class Sequence:
         wants_details = self.wants_routing or self.prompt_logprobs is not None
         return min(len(self.tokens) - 1, self.observed if wants_details else len(self.tokens))
 
+    @property
+    def is_decoding(self) -> bool:
+        return self.prompt_length <= self.cached == len(self.tokens) - 1
+
     def digests(self) -> list[bytes]:
         """For each full page, a name for all the tokens up to its end."""
         for start in range(
@@ -66,9 +70,9 @@ class Sequence:
 
     def draft(self, room: int) -> list[int]:
         """Guesses to run after its last token, if it is decoding and reports no routing."""
-        generated = len(self.tokens) - self.prompt_length
-        if not generated or self.cached + 1 < len(self.tokens) or self.wants_routing:
+        if not self.is_decoding or self.wants_routing:
             return []
+        generated = len(self.tokens) - self.prompt_length
         return self.drafter.draft(self.tokens, min(room, self.max_tokens - generated - 1))
 
     def finish_reason(self) -> FinishReason | None:

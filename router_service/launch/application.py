@@ -11,7 +11,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from expert_actors.nodes import HEAD, live_nodes
+from expert_actors.nodes import HEAD, devices_by_node, live_nodes
 from expert_actors.pool.lifetime import PoolOwner
 from moeray.checkpoint.files import HubError
 from moeray.errors import MoerayError, StartupError
@@ -19,6 +19,7 @@ from router_service.api.servicers import SERVICERS
 from router_service.deployment import build_application
 from router_service.launch.ports import Ports
 from router_service.launch.ray_runtime import serve_variables
+from router_service.launch.ray_workarounds import CONTROLLER_VARIABLE
 from router_service.plan import Devices, Plan
 from router_service.settings import Settings
 
@@ -32,15 +33,16 @@ def deployed(plan: Plan, settings: Settings, ports: Ports) -> Iterator[Callable[
     logging.getLogger("ray.serve").disabled = True  # in this process it only narrates the start
     if settings.ray_address:
         _check_cluster()
+    variables = serve_variables(ports) | {CONTROLLER_VARIABLE: "1"}
     pool = PoolOwner(plan.model, plan.pool)  # the actors load while Serve starts
     try:
         try:
             serve.start(
                 proxy_location="HeadOnly",
-                http_options={"host": ports.host, "port": ports.proxy_http},
-                grpc_options={"port": ports.proxy_grpc, "grpc_servicer_functions": SERVICERS},
+                http_options={"host": ports.host, "port": ports.http},
+                grpc_options={"port": ports.grpc, "grpc_servicer_functions": SERVICERS},
                 logging_config=_SERVE_LOGGING,
-                controller_options={"runtime_env": {"env_vars": serve_variables(ports)}},
+                controller_options={"runtime_env": {"env_vars": variables}},
             )
             application = build_application(plan, settings, on_head=True, variables={})
             router = serve.run(application, name=_NAME, logging_config=_SERVE_LOGGING)
@@ -60,16 +62,14 @@ def _wind_down(router: Any, timeout: float) -> None:
 
 
 def count_devices() -> Devices:
-    nodes = live_nodes()
-    gpus = {node: int(resources.get("GPU", 0)) for node, resources in nodes.items()}
-    with_cpus = sum("CPU" in resources for resources in nodes.values())
-    return Devices(gpus[ray.get_runtime_context().get_node_id()], sum(gpus.values()), with_cpus)
+    gpus, here = devices_by_node(gpus=True), ray.get_runtime_context().get_node_id()
+    return Devices(gpus.get(here, 0), sum(gpus.values()), len(devices_by_node(gpus=False)))
 
 
 def _check_cluster() -> None:
     if HEAD not in live_nodes()[ray.get_runtime_context().get_node_id()]:
         raise StartupError("Run this on the cluster's head node, where Serve needs its ports.")
-    if serve.status().proxies:
+    if (status := serve.status()).proxies or status.applications:
         raise StartupError(
             "Ray Serve already runs on this cluster, and its ports cannot be changed while it "
             "does. Stop it with 'serve shutdown'."

@@ -15,9 +15,6 @@ class Ports:
     host: str  # an IP address
     grpc: int
     http: int
-    # Serve starts a proxy even though the router takes requests directly. It goes unused, on these.
-    proxy_grpc: int
-    proxy_http: int
 
     @property
     def grpc_address(self) -> str:
@@ -40,7 +37,7 @@ def hold_ports(settings: Settings) -> Iterator[Ports]:
     wanted = {"--grpc-port": settings.grpc_port, "--http-port": settings.http_port}
     with ExitStack() as stack:
         names = []
-        for flag, port in [*wanted.items(), ("--host", 0), ("--host", 0)]:
+        for flag, port in wanted.items():
             names.append(stack.enter_context(_bind(settings.host, port, flag)).getsockname())
         yield Ports(names[0][0], *(name[1] for name in names))
 

@@ -23,8 +23,8 @@ from router_service.api.request import MAX_MESSAGE_BYTES
 from router_service.launch.ports import Ports
 from router_service.launch.ray_workarounds import (
     PUBLIC_ADDRESS_VARIABLE,
-    end_log_monitor,
     hide_command_line,
+    leave_out_monitors,
     silence_driver,
 )
 from router_service.launch.worker_setup import LIBRARY_VARIABLES, set_up_worker
@@ -69,7 +69,6 @@ def ray_runtime(address: str | None, ports: Ports) -> Iterator[Path | None]:
     variables = serve_variables(ports)
     os.environ.update(variables)
     options = {
-        "namespace": f"moeray-{secrets.token_hex(4)}",
         "log_to_driver": False,
         "logging_level": logging.CRITICAL,
         "runtime_env": {
@@ -105,6 +104,7 @@ def _private_ray(options: dict[str, Any]) -> Iterator[Path]:
         keep_ray_private(Path(home))
         import ray
 
+        leave_out_monitors()
         try:
             ray.init(
                 "local",
@@ -113,7 +113,6 @@ def _private_ray(options: dict[str, Any]) -> Iterator[Path]:
                 _temp_dir=home,
                 **options,
             )
-            end_log_monitor()
             yield logs
         except Exception as error:
             if type(error) is MoerayError or not isinstance(error, MoerayError):  # cause unknown

@@ -5,6 +5,7 @@ import socket
 from typing import Any
 
 PUBLIC_ADDRESS_VARIABLE = "MOERAY_INTERNAL_GRPC_ADDRESS"
+CONTROLLER_VARIABLE = "MOERAY_INTERNAL_CONTROLLER"
 
 
 def narrow_grpc_addresses() -> None:
@@ -54,9 +55,20 @@ def silence_driver() -> None:
     worker._worker_logs_enabled = False
 
 
-def end_log_monitor() -> None:
-    """It forwards logs that nobody here reads, and keeps every dead worker's files open."""
-    from ray._private import worker
+def leave_out_monitors() -> None:
+    """A private Ray needs no autoscaler, no usage reports, and nobody to forward its logs.
 
-    node: Any = worker._global_node
-    node.kill_log_monitor()
+    Their three processes take 2 s and 170 MiB, and the last keeps dead workers' files open.
+    """
+    from ray._private.node import Node
+
+    for name in "start_monitor", "start_api_server", "start_log_monitor":
+        setattr(Node, name, lambda *_, **__: None)
+
+
+def leave_out_proxy() -> None:
+    """Serve starts one even when replicas take requests directly, and the router waits for it."""
+    if CONTROLLER_VARIABLE in os.environ:
+        from ray.serve._private.proxy_state import ProxyStateManager
+
+        ProxyStateManager._get_target_nodes = lambda *_: []  # type: ignore[method-assign]

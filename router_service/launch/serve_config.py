@@ -16,11 +16,10 @@ from ray.serve.exceptions import RayServeException
 
 from expert_actors.failures import explain
 from expert_actors.nodes import HEAD, ON_HEAD, live_nodes
-from expert_actors.pool.hiring import ROUTER_GPU_SHARE
 from expert_actors.pool.lifetime import PoolOwner
 from moeray.errors import MoerayError, StartupError
 from router_service.api.access import secured
-from router_service.deployment import build_application
+from router_service.deployment import build_application, router_place
 from router_service.launch.application import count_devices
 from router_service.launch.worker_setup import LIBRARY_VARIABLES
 from router_service.plan import Plan
@@ -90,8 +89,7 @@ def _choose_nodes(settings: ClusterSettings) -> tuple[dict[str, Any], bool]:
             f"Each router needs a node with a {kind}. There are {len(fit)}, for {settings.routers}."
         )
     on_head = settings.routers == 1 and any(HEAD in node for node in fit)
-    place = ON_HEAD if on_head else {"num_cpus": 0.001}
-    return place | {"num_gpus": ROUTER_GPU_SHARE * (kind == "GPU")}, on_head
+    return router_place(on_head, kind == "GPU"), on_head
 
 
 def _plan(settings: ClusterSettings) -> Plan:

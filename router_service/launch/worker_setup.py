@@ -2,7 +2,11 @@
 
 import gc
 
-from router_service.launch.ray_workarounds import narrow_grpc_addresses, reuse_http_addresses
+from router_service.launch.ray_workarounds import (
+    leave_out_proxy,
+    narrow_grpc_addresses,
+    reuse_http_addresses,
+)
 
 # The libraries read these as they load.
 LIBRARY_VARIABLES = {
@@ -21,6 +25,7 @@ def set_up_worker() -> None:
     collect_garbage_rarely()
     narrow_grpc_addresses()
     reuse_http_addresses()
+    leave_out_proxy()
 
 
 def collect_garbage_rarely() -> None:

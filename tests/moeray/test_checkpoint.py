@@ -125,7 +125,7 @@ def test_only_the_files_that_the_index_names_are_downloaded(checkpoints, tmp_pat
                 shutil.copy(hub / file, cache)
         return cache
 
-    monkeypatch.setattr("moeray.checkpoint.files.snapshot_download", snapshot_download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     files = ModelFiles.find("some/model")
     assert files.at_hand() is None
     assert list(cache.glob("*.safetensors")) == []

@@ -38,13 +38,17 @@ def step(scheduler):
     step_tokens=st.sampled_from([5, 64, 150]),
     max_running=st.integers(1, 8),
     window=st.sampled_from([1, 64, 100]),
+    beside=st.sampled_from([1, 40, None]),
     kept=st.sampled_from([0, 2, 99]),
 )
 def test_every_request_finishes_and_sees_only_pages_with_its_own_tokens(
-    shapes, pages, step_tokens, max_running, window, kept
+    shapes, pages, step_tokens, max_running, window, beside, kept
 ):
     scheduler = Scheduler(
-        PageAllocator({None: pages, window: pages}, kept), step_tokens, max_running
+        PageAllocator({None: pages, window: pages}, kept),
+        step_tokens,
+        max_running,
+        beside_streams=beside,
     )
     sequences = [sequence(*shape) for shape in shapes]
     for each in sequences:
@@ -130,3 +134,12 @@ def test_a_reused_window_leaves_room_to_go_on():
         while len(scheduler):
             assert step(scheduler)
     assert longer.reused == 320
+
+
+def test_a_long_prompt_goes_in_short_steps_while_a_stream_waits():
+    scheduler = Scheduler(PageAllocator({None: 99}), 100, 8, beside_streams=30)
+    scheduler.add(sequence(5, 3))
+    step(scheduler)
+    scheduler.add(sequence(200, 1))
+    rows = [[chunk.rows for chunk in step(scheduler)] for _ in range(4)]
+    assert rows == [[1, 30], [1, 30], [100], [40]]

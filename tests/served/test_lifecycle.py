@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import shutil
 import signal
 import socket
@@ -36,6 +37,12 @@ def test_every_listener_is_on_loopback(server):
     listeners = [each.laddr for each in connections if each.status == psutil.CONN_LISTEN]
     assert len(listeners) > 10
     assert [address for address in listeners if not is_loopback(address.ip)] == []
+
+
+def test_no_process_runs_that_nothing_uses(server):
+    commands = " ".join(" ".join(process.cmdline()) for process in server.processes()[1:])
+    assert "ray::ServeController" in commands
+    assert re.findall(r"ProxyActor|monitor\.py|dashboard\.py", commands) == []
 
 
 def test_generate_contacts_nothing_outside_and_leaves_nothing(checkpoints, scratch):

@@ -18,7 +18,16 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from moeray.formats import INT8_MAX, INT8_SIGNS, INT8_WEIGHT_NORM, ExpertWeights, Weight, int8_width
+from moeray.formats import (
+    INT8_LEAST_STEP,
+    INT8_MAX,
+    INT8_SIGNS,
+    INT8_WEIGHT_NORM,
+    ROUNDER,
+    ExpertWeights,
+    Weight,
+    int8_width,
+)
 from moeray.kernels.cpu.codegen import (
     F32,
     I1,
@@ -44,6 +53,7 @@ from moeray.kernels.cpu.vectors import (
     maximum,
     spread,
     store,
+    swapped,
     total,
 )
 from moeray.kernels.devices import as_array
@@ -53,12 +63,6 @@ from moeray.spec import INT8_BLOCK
 WEIGHT_OFFSET = 128  # a panel's bytes are this much too large, because one side must be unsigned
 _INPUT_NORM = 2**15 // INT8_WEIGHT_NORM
 _ROUNDING_NORM = 2  # the most that rounding adds to that of 16 codes
-_ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which it leaves in the low bits
-_LEAST_STEP = 1e-18  # or the squares in a norm could vanish
-
-
-def _swapped(b: Builder, vector: Value, bit: int) -> Value:
-    return b.shuffle_vector(vector, vector, WORDS([lane ^ bit for lane in range(LANES)]))
 
 
 def _size(b: Builder, vector: Value) -> Value:
@@ -68,7 +72,7 @@ def _size(b: Builder, vector: Value) -> Value:
 def _by_sum(b: Builder, vector: Value) -> tuple[Value, Value]:
     """The totals of the first two lanes of every four, and of the last two."""
     for bit in 8, 4, 1:
-        vector = b.fadd(vector, _swapped(b, vector, bit))
+        vector = b.fadd(vector, swapped(b, vector, bit))
     return b.extract_element(vector, I32(0)), b.extract_element(vector, I32(2))
 
 
@@ -81,7 +85,7 @@ def _rotate(b: Builder, source: ArrayValue, start: Value, target: ArrayValue) ->
         vector = b.fmul(vector, FLOATS(list(INT8_SIGNS[first : first + LANES])))
         for bit in 1, 2, 4, 8:
             signs = FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)])
-            vector = multiply_add(b, vector, signs, _swapped(b, vector, bit))
+            vector = multiply_add(b, vector, signs, swapped(b, vector, bit))
         vectors.append(vector)
     for bit in 1, 2, 4:
         vectors = [
@@ -101,7 +105,7 @@ def _rotate_row(source: Array, rotated: Array) -> np.float32:
     for start in range(0, len(rotated), INT8_BLOCK):
         sizes = _rotate(source, start, rotated)
         peak, guard = maximum(sizes, peak), guard + sizes * 0.0
-    return np.float32(max(largest(peak) / INT8_MAX, _LEAST_STEP) + total(guard))
+    return np.float32(max(largest(peak) / INT8_MAX, INT8_LEAST_STEP) + total(guard))
 
 
 @instruction(types.float32)
@@ -114,17 +118,17 @@ def _norm(b: Builder, first: Value, second: Value) -> Value:
 @instruction(VECTOR)
 def _reach(b: Builder, vector: Value) -> Value:
     """The size of each lane, or of its sum with its neighbour if that is more."""
-    return maximum(b, _size(b, vector), _size(b, b.fadd(vector, _swapped(b, vector, 1))))
+    return maximum(b, _size(b, vector), _size(b, b.fadd(vector, swapped(b, vector, 1))))
 
 
 @instruction(VECTOR)
 def _round_into(b: Builder, codes: ArrayValue, start: Value, vector: Value) -> Value:
     """Returns what it stored."""
-    shifted, kind = b.fadd(vector, FLOATS(_ROUNDER)), ir.VectorType(I8, LANES)
+    shifted, kind = b.fadd(vector, FLOATS(ROUNDER)), ir.VectorType(I8, LANES)
     b.store(
         b.trunc(b.bitcast(shifted, WORDS), kind), pointer(b, codes.address, start, kind), align=1
     )
-    return b.fsub(shifted, FLOATS(_ROUNDER))
+    return b.fsub(shifted, FLOATS(ROUNDER))
 
 
 @instruction(types.void)
@@ -159,7 +163,7 @@ def stage_row(source: Array, rotated: Array, staged: Array) -> None:
         first, second = load(rotated, start), load(rotated, start + LANES)
         reach = largest(maximum(_reach(first), _reach(second))) * np.float32(1 / INT8_MAX)
         norm = _norm(first, second) * np.float32(1 / (_INPUT_NORM - _ROUNDING_NORM))
-        step, place = max(reach, norm, np.float32(_LEAST_STEP)), block * (HEADER + NARROW_BLOCK)
+        step, place = max(reach, norm, np.float32(INT8_LEAST_STEP)), block * (HEADER + NARROW_BLOCK)
         inverse = np.float32(1) / step
         added = _round_into(staged, place + HEADER, first * inverse)
         added += _round_into(staged, place + HEADER + LANES, second * inverse)

@@ -208,7 +208,7 @@ class SlotLayout:
         self.size = self._gate_up.size + self._down.size
 
     def pack(self, weights: ExpertWeights, slot: Tensor) -> None:
-        self._gate_up.fill(slot.numpy(), *filter(None, [weights.gate, weights.up]))
+        self._gate_up.fill(slot.numpy(), *weights.projections[:-1])
         self._down.fill(slot.numpy()[self._gate_up.size :], weights.down)
 
     def bank(self, slots: Mapping[int, Tensor]) -> Bank:

@@ -13,6 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
+from moeray.formats import ROUNDER
 from moeray.kernels.cpu.codegen import (
     F32,
     I16,
@@ -140,10 +141,14 @@ def at_most(b: Builder, vector: Value, limit: Value) -> Value:
     return b.select(b.fcmp_ordered(">", vector, spread(b, limit)), spread(b, limit), vector)
 
 
+def swapped(b: Builder, vector: Value, bit: int) -> Value:
+    """Each lane changes places with the one whose index differs in `bit`."""
+    return b.shuffle_vector(vector, vector, WORDS([lane ^ bit for lane in range(LANES)]))
+
+
 def _fold(b: Builder, vector: Value, merge: Emitter) -> Value:
-    for distance in (8, 4, 2, 1):
-        partners = WORDS([lane ^ distance for lane in range(LANES)])
-        vector = merge(b, vector, b.shuffle_vector(vector, vector, partners))
+    for bit in 8, 4, 2, 1:
+        vector = merge(b, vector, swapped(b, vector, bit))
     return b.extract_element(vector, I32(0))
 
 
@@ -161,9 +166,8 @@ def largest(b: Builder, vector: Value) -> Value:
 def exp(b: Builder, x: Value) -> Value:
     """e ** x within two units in the last place: exactly 1 at 0, 0 below -80, capped at e ** 88."""
     x = b.select(b.fcmp_ordered(">", x, FLOATS(88.0)), FLOATS(88.0), x)
-    # Adding 1.5 * 2 ** 23 rounds x / ln 2 to an integer n, and leaves n in the low bits.
-    shifted = multiply_add(b, x, FLOATS(1 / math.log(2)), FLOATS(1.5 * 2**23))
-    n = b.fsub(shifted, FLOATS(1.5 * 2**23))
+    shifted = multiply_add(b, x, FLOATS(1 / math.log(2)), FLOATS(ROUNDER))
+    n = b.fsub(shifted, FLOATS(ROUNDER))
     rest = x
     for piece_of_ln2 in (355 / 512, math.log(2) - 355 / 512):
         rest = multiply_add(b, n, FLOATS(-piece_of_ln2), rest)

@@ -3,13 +3,14 @@
 import triton
 import triton.language as tl
 
-from moeray.formats import INT8_MAX
+from moeray.formats import INT8_LEAST_STEP, INT8_MAX, ROUNDER
 from moeray.kernels.triton.interpreter import put
 from moeray.spec import INT8_BLOCK
 
 _INT8_BLOCK, _INT8_MAX = tl.constexpr(INT8_BLOCK), tl.constexpr(INT8_MAX)
 _INT8_STAGES = tl.constexpr(INT8_BLOCK.bit_length() - 1)
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+_ROUNDER = tl.constexpr(ROUNDER)
+_LEAST_STEP = tl.constexpr(INT8_LEAST_STEP)
 COMBINE_COLUMNS = 1024
 _COLUMNS = tl.constexpr(COMBINE_COLUMNS)
 _SPAN_STEP, _CHOICES_STEP = tl.constexpr(128), tl.constexpr(2048)
@@ -125,7 +126,8 @@ def quantise_rows(
     for _ in tl.static_range(_INT8_STAGES):
         even, odd = tl.split(values.reshape(BLOCKS, _INT8_BLOCK // 2, 2))
         values = tl.join(even + odd, even - odd).permute(0, 2, 1).reshape(BLOCKS, _INT8_BLOCK)
-    step = tl.maximum(tl.max(tl.abs(values)) / _INT8_MAX, 1e-18) + tl.sum(values * 0)  # keeps a NaN
+    step = tl.maximum(tl.max(tl.abs(values)) / _INT8_MAX, _LEAST_STEP)
+    step += tl.sum(values * 0)  # which keeps a NaN
     bits = (values * (1 / step) + _ROUNDER).to(tl.int32, bitcast=True)
     tl.store(codes + row * padded + columns, bits.to(tl.int8), columns < padded)
     tl.store(steps + row, step)
