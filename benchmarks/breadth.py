@@ -1,8 +1,9 @@
-"""Workloads that nothing was tuned for, and what speculation, links and overlap change.
+"""Workloads that nothing was tuned for, and what some choices change.
 
     python -m benchmarks.breadth [PART ...]
 
-The parts are streams, layers, speculation and links. The default is all. MOERAY_* variables apply.
+The parts are streams, layers, speculation, choices and protocols. The default is all. MOERAY_*
+variables apply.
 """
 
 import asyncio
@@ -10,7 +11,6 @@ import inspect
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from itertools import islice, pairwise
 from pydoc_data.topics import topics
 from statistics import median
@@ -30,6 +30,7 @@ ASKS = {
     "a story": "Write a story about a lighthouse keeper.",
     "an explanation": "Explain how vaccines work.",
 }
+CHOICES = "--expert-actors 1", "--no-share-experts", "--link object-store", "--micro-batches 2"
 prose = prose_tokens(DEFAULT_MODEL)
 
 
@@ -44,6 +45,18 @@ def rate(address, workload):
     return asyncio.run(run())
 
 
+def spread(ratios):
+    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def compare(name, address, usual):
+    ratios = {
+        workload: spread([rate(address, shape) / rate(usual, shape) for _ in range(3)])
+        for workload, shape in WORKLOADS.items()
+    }
+    print(name, ratios, flush=True)
+
+
 def gaps(pieces):
     return [b - a for a, b in pairwise(time.perf_counter() for _ in pieces)]
 
@@ -52,7 +65,9 @@ def streams():
     with serving(DEFAULT_MODEL, "--no-speculation", "--max-running", 128) as server:
         for workload in [
             *(Workload(count, 8, 32, "output") for count in (1, 4, 64, 128)),
+            Workload(1, 8, 1, "prompt"),
             Workload(1, 8192, 1, "prompt"),
+            Workload(1, 8192, 32, "decode"),
         ]:
             print(f"{workload}: {rate(server.address, workload):.0f} tokens/s")
         with ThreadPoolExecutor() as threads:
@@ -84,21 +99,24 @@ def speculation():
 
     with serving(DEFAULT_MODEL, "--no-speculation") as off, serving(DEFAULT_MODEL) as on:
         for name, ask in ASKS.items():
-            ratios = [decode(on, ask) / decode(off, ask) for _ in range(3)]
-            print(f"{name}: {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+            ratios = [decode(on, ask) / decode(off, ask) for _ in range(7)]
+            print(f"{name}: {spread(ratios)}")
 
 
-def links():
-    ways = [], ["--link", "object-store"], ["--micro-batches", 2]
-    with ExitStack() as stack:
-        flags = DEFAULT_MODEL, "--no-speculation", "--kv-cache-gib", 1
-        servers = [stack.enter_context(serving(*flags, *way)) for way in ways]
-        print("default, object-store, two micro-batches:")
-        for name, workload in WORKLOADS.items():
-            print(name, *(f"{rate(server.address, workload):.1f}" for server in servers))
+def choices():
+    flags = DEFAULT_MODEL, "--no-speculation", "--kv-cache-gib", 1
+    with serving(*flags) as usual:
+        for choice in CHOICES:
+            with serving(*flags, *choice.split()) as other:
+                compare(choice, other.address, usual.address)
+
+
+def protocols():
+    with serving(DEFAULT_MODEL, "--no-speculation") as server:
+        compare("gRPC over HTTP", server.address, server.url)
 
 
 if __name__ == "__main__":
-    for part in streams, layers, speculation, links:
+    for part in streams, layers, speculation, choices, protocols:
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             part()

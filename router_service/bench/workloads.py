@@ -28,6 +28,7 @@ WORKLOADS = {
     "concurrent": Workload(16, 128, 64, "output"),
     "prefill": Workload(1, 1024, 1, "prompt"),
 }
+WARM_UP = Workload(4, 64, 8, "output")
 
 
 def prose_tokens(tokenizer: str) -> Iterator[int]:

@@ -12,13 +12,11 @@ from rich import box
 from rich.table import Table
 
 from router_service.bench.targets import connect
-from router_service.bench.workloads import WORKLOADS, Workload, measure, prose_tokens
+from router_service.bench.workloads import WARM_UP, WORKLOADS, measure, prose_tokens
 from router_service.cli.status import AsJson
 from router_service.cli.terminal import announce, printable, results
 
 Figures = dict[str, dict[str, list[float]]]  # tokens a second, by server, workload and round
-
-_WARM_UP = Workload(4, 64, 8, "output")
 
 
 def bench(
@@ -68,7 +66,7 @@ async def _run(servers: list[str], names: list[str], rounds: int, tokenizer: str
         supplies = dict(zip(targets, tee(prose, len(targets)), strict=True))
         announce("Warming up")
         for server, target in targets.items():
-            await measure(target, _WARM_UP, supplies[server])
+            await measure(target, WARM_UP, supplies[server])
         figures: Figures = {server: {name: [] for name in names} for server in targets}
         for number in range(rounds):
             announce(f"Round {number + 1} of {rounds}")

@@ -1,28 +1,18 @@
-"""The real default model in bfloat16, against transformers. Run with -s to see the figures.
-
-The texts were written for this test by a language model.
-"""
+"""The real default model in bfloat16, against transformers. Run with -s to see the figures."""
 
 import asyncio
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from moeray.checkpoint.files import ModelFiles
 from moeray.nn import load_with_remote_experts
 from router_service.settings import DEFAULT_MODEL
+from tests.support.granite import read_texts, transformers_logprobs
 from tests.support.local import local_server
 from tests.support.tiny import oracle_logits
 
 pytestmark = pytest.mark.granite
-
-
-def transformers_logprobs(folder, texts, dtype):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    return torch.cat([oracle_logits(model, text) for text in texts]).log_softmax(-1)
 
 
 def report(name, truth, logprobs):
@@ -34,13 +24,9 @@ def report(name, truth, logprobs):
 
 @pytest.fixture(scope="module", params=[64, pytest.param(512, marks=pytest.mark.extra)])
 def oracle(request):
-    folder = ModelFiles.find(DEFAULT_MODEL).fetch()
-    encode = AutoTokenizer.from_pretrained(folder).encode
-    paths = sorted(Path(__file__).with_name("texts").iterdir())
-    texts = [encode(path.read_text("utf-8"))[: request.param] for path in paths]
-    assert list(map(len, texts)) == [request.param] * 4
-    truth = transformers_logprobs(folder, texts, torch.float32)
-    theirs = transformers_logprobs(folder, texts, torch.bfloat16)
+    texts = read_texts(request.param)
+    truth = transformers_logprobs(texts, torch.float32)
+    theirs = transformers_logprobs(texts, torch.bfloat16)
     return texts, truth, report("transformers in bfloat16", truth, theirs)
 
 

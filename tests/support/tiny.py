@@ -14,9 +14,9 @@ CHAT_TEMPLATE = (
 )
 
 
-def byte_tokenizer():
+def byte_tokenizer(more=()):
     """One token for each byte, so that most characters outside ASCII span several."""
-    symbols = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    symbols = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *more]
     tokenizer = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
