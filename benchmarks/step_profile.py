@@ -104,7 +104,8 @@ async def run(plan, settings, prose):
     backend, stopwatch = cpu_backend(plan.model.arithmetic, usable_cores()), Stopwatch()
     owner = PoolOwner(plan.model, plan.pool)
     admin = assemble(plan, settings, backend, PoolClient(plan, settings, backend))
-    backend._replays = Replays(partial(stopwatch.capture_apart, backend._calls.capture))
+    runner = backend._runner
+    runner.replays = Replays(partial(stopwatch.capture_apart, runner.calls.capture))
     for name in OPERATIONS:
         stopwatch.watch(backend, name)
     for name in "send", "receive":

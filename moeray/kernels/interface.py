@@ -113,6 +113,11 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
     def forget(self) -> None:
         """Drop every replay, and with it any memory that only it keeps alive."""
 
+    def embed(
+        self, tokens: Indices, table: Tensor, scale: float, residual: Tensor, update: Tensor
+    ) -> None:
+        """Start `residual` as `scale * table[tokens]`, and `update` as zeros."""
+
     def norm(
         self,
         residual: Tensor,

@@ -98,6 +98,12 @@ class ReferenceBackend:
     def forget(self) -> None:
         pass
 
+    def embed(
+        self, tokens: Indices, table: Tensor, scale: float, residual: Tensor, update: Tensor
+    ) -> None:
+        residual.copy_(table[as_tensor(tokens)]).mul_(scale)
+        update.zero_()
+
     def norm(
         self,
         residual: Tensor,

@@ -12,7 +12,8 @@ Logits = NDArray[np.float32]  # [vocabulary], finite
 Tokens = NDArray[np.intp]
 
 _HUGE = float(np.finfo(np.float32).max)
-_DUST = 1e-16  # beside the best weight of 1, a random float64 cannot land on less
+_BLOCK = 1024
+_NEARLY_ALL = np.nextafter(1.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -73,14 +74,23 @@ class Sampler:
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
             weights *= np.float32(min(1 / self._temperature, _HUGE))
         np.exp(weights, out=weights)
-        kept = (
-            _nucleus(weights, self._top_p) if self._top_p < 1 else np.flatnonzero(weights >= _DUST)
-        )
+        if self._top_p < 1:
+            kept = _nucleus(weights, self._top_p)
+            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
         if self._min_p:
-            kept = kept[weights[kept] >= self._min_p]
-        cumulative = weights[kept].cumsum(dtype=np.float64)
-        index = kept[cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")]
+            weights *= weights >= self._min_p
+        index = _land(weights, self._random.random())
         return int(index if tokens is None else tokens[index])
+
+
+def _land(weights: Logits, share: float) -> int:
+    """The index at `share` of the weights' total. A running sum of them all would take longer."""
+    ends = np.add.reduceat(weights, range(0, len(weights), _BLOCK)).cumsum(dtype=np.float64)
+    block = int(ends.searchsorted(share * ends[-1], side="right"))
+    start = ends[block - 1] if block else 0
+    share = min((share * ends[-1] - start) / (ends[block] - start), _NEARLY_ALL)
+    ends = weights[block * _BLOCK :][:_BLOCK].cumsum(dtype=np.float64)
+    return block * _BLOCK + int(ends.searchsorted(share * ends[-1], side="right"))
 
 
 def _likeliest(logits: Logits, count: int) -> Tokens:

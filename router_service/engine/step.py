@@ -83,7 +83,8 @@ def _verify(chunk: Chunk, rows: Iterator[Logits]) -> list[Update | MoerayError]:
 
 def _logits(decoder: Decoder, hidden: Tensor, rows: list[int]) -> Iterator[Logits]:
     for start in range(0, len(rows), LOGIT_ROWS):
-        yield from decoder.logits(hidden[rows[start : start + LOGIT_ROWS]])
+        own = rows[start : start + LOGIT_ROWS]
+        yield from decoder.logits(hidden if len(own) == len(hidden) else hidden[own])
 
 
 def _extend(sequence: Sequence, logits: Logits) -> Update | MoerayError:

@@ -33,7 +33,8 @@ class Decoder:
         self._weights = weights
         self._backend = backend
         self._workspace = mixer.workspace
-        self._logits = backend.device.empty(LOGIT_ROWS, spec.vocabulary)
+        logits = backend.device.empty(LOGIT_ROWS, spec.vocabulary)
+        self._logits = [logits[:rows] for rows in range(LOGIT_ROWS + 1)]
         self._caches = [
             backend.new_cache(layer, cache.pages[layer.window]) for layer in spec.layers
         ]
@@ -45,9 +46,10 @@ class Decoder:
         """The final hidden states [rows, hidden] and the routing [MoE layers, rows, top_k]."""
         rows = len(step.tokens)
         buffers = self._workspace.for_rows(range(rows))
-        buffers.residual.copy_(self._weights.embedding[torch.from_numpy(step.tokens)])
-        buffers.residual.mul_(self.spec.embedding_scale)
-        buffers.update.zero_()
+        tokens, scale = step.tokens, self.spec.embedding_scale
+        self._backend.embed(
+            tokens, self._weights.embedding, scale, buffers.residual, buffers.update
+        )
         with self.overlap.micro_batches(rows) as count:
             parts = cut(step, count).items()
             _take_turns(self._layers(n, *part, count > 1) for n, part in enumerate(parts))
@@ -57,9 +59,9 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> NDArray[np.float32]:
         """From at most LOGIT_ROWS final hidden states, [rows, vocabulary]."""
-        logits = self._logits[: len(hidden)]
+        logits = self._logits[len(hidden)]
         self._backend.linear(hidden, self._weights.head, logits)
-        return self._backend.device.fetch(logits.div_(self.spec.logit_divisor))
+        return self._backend.device.fetch(logits)
 
     def release(self, unused: Mapping[int | None, list[range]]) -> None:
         """Let the memory of each window's `unused` pages go."""

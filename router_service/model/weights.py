@@ -50,7 +50,7 @@ class Block:
 class Weights:
     embedding: Tensor
     layers: tuple[LayerWeights, ...]
-    norm: Tensor
+    norm: Tensor  # with any divisor of the logits
     head: Matrix
 
 
@@ -76,7 +76,7 @@ def load_weights(checkpoint: Checkpoint, spec: ModelSpec, backend: AnyBackend) -
     return Weights(
         embedding=backend.device.copy(outer.embedding, backend.dtype),
         layers=tuple(layers),
-        norm=backend.device.copy(outer.norm),
+        norm=backend.device.copy(outer.norm.float() / spec.logit_divisor),
         head=pack_together(backend, outer.head),
     )
 

@@ -60,3 +60,14 @@ def test_the_best_alternative_equals_the_greedy_tokens_logprob():
     best = score(LOGITS, int(LOGITS.argmax()), top=50)
     assert best.top[0] == (LOGITS.argmax(), best.logprob)
     assert sum(np.exp(logprob) for _, logprob in best.top) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("min_p", [0, 0.3])
+def test_a_large_vocabulary_is_drawn_from_by_its_running_sum(min_p):
+    logits = np.random.default_rng(0).standard_normal(5000, np.float32)
+    logits[1000:2100] = -1e30
+    weights = np.exp(logits.astype(np.float64) - logits.max())
+    ends = (weights * (weights >= min_p)).cumsum()
+    shares = np.random.Generator(np.random.PCG64(7).jumped(0)).random(300)
+    sampler = Sampler(temperature=1, seed=7, min_p=min_p)
+    assert [sampler.choose(logits) for _ in shares] == ends.searchsorted(shares * ends[-1]).tolist()

@@ -1,47 +1,39 @@
-"""Presents the CPU kernels as a `Backend`: it owns their scratch memory and shares out threads."""
+"""Presents the CPU kernels as a `Backend`."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import lru_cache
 
 import numba
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
 from torch import Tensor
 
-from moeray.formats import ExpertWeights, Weight, int8_width
-from moeray.kernels.cpu.arrays import zeros
+from moeray.formats import ExpertWeights, Weight
 from moeray.kernels.cpu.attention import QUERY_ROWS, SPAN_PAGES, paged_attention
 from moeray.kernels.cpu.cache import Cache, rotate_and_store
-from moeray.kernels.cpu.calls import Calls
 from moeray.kernels.cpu.gating import choose_experts
-from moeray.kernels.cpu.int8 import quantise, staged_bytes
+from moeray.kernels.cpu.int8 import quantise
 from moeray.kernels.cpu.matrices import Bank, Layout, Matrix, SlotLayout, pack_matrices
 from moeray.kernels.cpu.panels import PANEL
-from moeray.kernels.cpu.product import grouped_product
 from moeray.kernels.cpu.rows import (
     add_and_norm,
     convert,
     locate,
+    look_up,
     norm_spans,
     place_blocks,
     weighted_sum,
 )
-from moeray.kernels.cpu.staging import stage
+from moeray.kernels.cpu.runner import Runner, by_head, one_group, padded
 from moeray.kernels.cpu.target import cpu_has, has_vnni
-from moeray.kernels.cpu.tile import TILE_ROWS
-from moeray.kernels.cpu.vectors import LANES
 from moeray.kernels.devices import Device, as_array, element_type
 from moeray.kernels.interface import NO_WINDOW, PAGE_TOKENS, Groups, Indices, Paging, Rows, SpanNorm
 from moeray.kernels.jit import Array
-from moeray.kernels.replays import Replays, Work
-from moeray.spec import FP8_BLOCK, Activation, AttentionSpec, ExpertSpec, GateSpec, Quantize
+from moeray.kernels.replays import Work
+from moeray.spec import Activation, AttentionSpec, ExpertSpec, GateSpec, Quantize
 
 Gate = tuple[GateSpec, Matrix, Array]  # with the bias on its choice
 
-_MOST_REPLAYS = 2048  # of about 8 KiB each
 _NONE = np.zeros(0, np.float32)
-_ROWS_PER_THREAD = 16  # with fewer, waking a thread for a light kernel costs more than it saves
 
 
 class CpuBackend:
@@ -60,19 +52,19 @@ class CpuBackend:
         """`dot_products` chooses AVX-512 BF16 and VNNI, or neither. By default the CPU decides."""
         paired = cpu_has("avx512bf16") if dot_products is None else dot_products
         paired &= dtype == torch.bfloat16
-        self._vnni = has_vnni() if dot_products is None else dot_products
+        vnni = has_vnni() if dot_products is None else dot_products
         self.name = "cpu/avx512-bf16" if paired else "cpu/portable"
-        self.name += "+vnni" if quantize and self._vnni else ""
+        self.name += "+vnni" if quantize and vnni else ""
         self.dtype = dtype
         self._int8 = quantize == "int8"
         self._threads = threads
         self._stored = element_type(dtype)
         self._operand = np.uint16 if paired else np.float32
-        self._sums = zeros((threads, TILE_ROWS, PANEL), np.float32)
-        self._buffers: dict[object, Array] = {}
         self._page_columns = 1
-        self._calls = Calls()
-        self._replays = Replays(self._calls.capture, _MOST_REPLAYS)
+        self._runner = Runner(threads, vnni)
+        self._run = self._runner.calls.run
+        self._scratch = self._runner.scratch
+        self._threads_for = self._runner.threads_for
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
@@ -124,10 +116,15 @@ class CpuBackend:
         return SlotLayout(experts, self.dtype).bank(slots)
 
     def repeatable(self, key: Hashable, work: Work) -> None:
-        self._replays.run(key, work)
+        self._runner.replays.run(key, work)
 
     def forget(self) -> None:
-        self._replays.forget()
+        self._runner.replays.forget()
+
+    def embed(
+        self, tokens: Indices, table: Tensor, scale: float, residual: Tensor, update: Tensor
+    ) -> None:
+        look_up(tokens, as_array(table), float(scale), as_array(residual), as_array(update))
 
     def norm(
         self,
@@ -139,7 +136,7 @@ class CpuBackend:
         out: Tensor,
     ) -> None:
         stream = as_array(residual)
-        self._calls.run(
+        self._run(
             add_and_norm,
             self._threads_for(len(stream)),
             stream,
@@ -152,30 +149,32 @@ class CpuBackend:
 
     def norm_spans(self, x: Tensor, norm: SpanNorm) -> None:
         rows, spans, weight = as_array(x), as_array(norm.spans), as_array(norm.weight)
-        self._calls.run(
+        self._run(
             norm_spans, self._threads_for(len(rows)), rows, spans, weight, float(norm.epsilon)
         )
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         rows = as_array(x)
-        groups = _one_group(len(rows))
-        self._product(self._threads, rows, groups, matrix, self._operand, as_array(out))
+        groups = one_group(len(rows))
+        self._runner.multiply(self._threads, rows, groups, matrix, self._operand, as_array(out))
 
     def linear_by_head(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         rows, heads = len(x), len(matrix.addresses)
         products = self._scratch("by head", heads * rows, (matrix.outputs,), np.float32)
         inputs = as_array(x).reshape(rows * heads, -1)
-        self._product(self._threads, inputs, _by_head(rows, heads), matrix, self._operand, products)
-        self._calls.run(place_blocks, self._threads_for(rows), products, as_array(out), 0)
+        self._runner.multiply(
+            self._threads, inputs, by_head(rows, heads), matrix, self._operand, products
+        )
+        self._run(place_blocks, self._threads_for(rows), products, as_array(out), 0)
 
     def paste(self, x: Tensor, out: Tensor) -> None:
         first = out.shape[1] - x.shape[1]
-        self._calls.run(place_blocks, self._threads_for(len(x)), as_array(x), as_array(out), first)
+        self._run(place_blocks, self._threads_for(len(x)), as_array(x), as_array(out), first)
 
     def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Paging, cache: Cache) -> None:
         spec = cache.attention
-        width = _padded(max(spec.key_width, spec.value_width), PANEL)
-        self._calls.run(
+        width = padded(max(spec.key_width, spec.value_width), PANEL)
+        self._run(
             rotate_and_store,
             self._threads_for(len(table.positions)),
             as_array(qkv),
@@ -199,7 +198,7 @@ class CpuBackend:
         while group % 2 == 0 and len(table.positions) * spec.heads // group < threads:
             group //= 2  # or some threads would have nothing to do
         rows, span = max(QUERY_ROWS, group), SPAN_PAGES * PAGE_TOKENS + 32
-        self._calls.run(
+        self._run(
             paged_attention,
             threads,
             as_array(qkv),
@@ -217,19 +216,19 @@ class CpuBackend:
             cache.keys,
             cache.values,
             as_array(out),
-            self._scratch("queries", threads, (rows, _padded(spec.key_width)), self._operand),
+            self._scratch("queries", threads, (rows, padded(spec.key_width)), self._operand),
             self._scratch("scores", threads, (rows, span), np.float32),
             self._scratch("shares", threads, (rows, span), self._operand),
             self._scratch("states", threads, (rows, 2), np.float32),
-            self._scratch("sums", threads, (rows, _padded(spec.value_width, PANEL)), np.float32),
+            self._scratch("sums", threads, (rows, padded(spec.value_width, PANEL)), np.float32),
         )
 
     def gate(self, x: Tensor, gate: Gate, experts: Tensor, weights: Tensor) -> None:
         rows, (spec, matrix, choice_bias) = as_array(x), gate
         threads = self._threads_for(len(rows) * matrix.example.shape[1])
         logits = self._scratch("logits", len(rows), (matrix.outputs,), np.float32)
-        self._product(threads, rows, _one_group(len(rows)), matrix, np.float32, logits)
-        self._calls.run(
+        self._runner.multiply(threads, rows, one_group(len(rows)), matrix, np.float32, logits)
+        self._run(
             choose_experts,
             self._threads_for(len(rows)),
             logits,
@@ -256,9 +255,9 @@ class CpuBackend:
         count = len(groups.tokens)
         inner = self._scratch("inner", count, (bank.gate_up.outputs,), self._stored)
         operand = np.float32 if bank.down.is_coded else self._operand
-        self._product(self._threads, x, groups, bank.gate_up, operand, inner)
-        in_order = Groups(groups.sizes, _one_group(count).tokens)
-        self._product(self._threads, inner, in_order, bank.down, operand, out)
+        self._runner.multiply(self._threads, x, groups, bank.gate_up, operand, inner)
+        in_order = Groups(groups.sizes, one_group(count).tokens)
+        self._runner.multiply(self._threads, inner, in_order, bank.down, operand, out)
 
     def combine(self, parts: Sequence[Rows], rows: Indices, weights: Tensor, out: Tensor) -> None:
         sources = self._scratch("sources", len(parts), (2,), np.int64)
@@ -266,9 +265,7 @@ class CpuBackend:
             locate(part, sources, index)
         threads = self._threads_for(len(rows))
         example = self._scratch("row", parts[0].shape[1], (), self._stored)
-        self._calls.run(
-            weighted_sum, threads, sources, example, rows, as_array(weights), as_array(out)
-        )
+        self._run(weighted_sum, threads, sources, example, rows, as_array(weights), as_array(out))
 
     def _pack(self, weights: list[Weight], activation: Activation | None) -> Matrix:
         outputs, inputs = weights[0].values.shape
@@ -277,61 +274,3 @@ class CpuBackend:
         return pack_matrices(
             Layout(outputs, inputs, self.dtype, format, has_bias, activation), [weights]
         )
-
-    def _product(
-        self, threads: int, x: Array, groups: Groups, matrix: Matrix, operand: DTypeLike, out: Array
-    ) -> None:
-        width, rotated = _padded(x.shape[1], FP8_BLOCK if matrix.is_coded else LANES), None
-        if len(matrix.scales):
-            rotated = self._scratch("rotated", threads, (int8_width(x.shape[1]),), np.float32)
-            width = staged_bytes(rotated.shape[1], self._vnni)
-            operand = np.int8 if self._vnni else np.uint8
-        # The extra cache lines keep a tile's rows out of each other's cache sets.
-        staged = self._scratch("staged", len(x), (width + 2 * LANES,), operand)
-        done, stagers = (
-            self._scratch("done", len(x), (), np.bool_),
-            min(threads, self._threads_for(4 * len(x))),
-        )
-        self._calls.run(stage, stagers, x, groups.tokens, matrix.example, staged, done, rotated)
-        self._calls.run(
-            grouped_product,
-            threads,
-            staged,
-            groups.tokens,
-            groups.sizes,
-            matrix.addresses,
-            matrix.example,
-            matrix.bias,
-            matrix.activation,
-            out,
-            self._sums,
-            matrix.scales,
-        )
-
-    def _threads_for(self, rows: int) -> int:
-        return min(self._threads, 1 + rows // _ROWS_PER_THREAD)
-
-    def _scratch(
-        self, name: Hashable, rows: int, shape: tuple[int, ...], dtype: DTypeLike
-    ) -> Array:
-        """A reused buffer [rows, *shape]."""
-        buffer = self._buffers.get((name, shape, dtype))
-        if buffer is None or len(buffer) < rows:
-            buffer = self._buffers[name, shape, dtype] = zeros((rows, *shape), dtype)
-            self.forget()
-        return buffer[:rows]
-
-
-def _padded(width: int, multiple: int = LANES) -> int:
-    return width + -width % multiple
-
-
-@lru_cache(maxsize=64)
-def _one_group(rows: int) -> Groups:
-    return Groups(np.array([[0, rows]], np.int32), np.arange(rows, dtype=np.int32))
-
-
-@lru_cache(maxsize=64)
-def _by_head(rows: int, heads: int) -> Groups:
-    sizes = np.array([[head, rows] for head in range(heads)], np.int32)
-    return Groups(sizes, np.arange(rows * heads, dtype=np.int32).reshape(rows, heads).T.ravel())

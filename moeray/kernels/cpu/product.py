@@ -109,9 +109,7 @@ def grouped_product(
             tiles = pieces(height, TILE_ROWS)
             for panel in range(first, last):
                 upcoming = address + (panel + 1) * panel_bytes if panel + 1 < panels else following
-                if (
-                    spent + (panel + 1) * cost >= end
-                ):  # what follows is another thread's, or nothing
+                if spent + (panel + 1) * cost >= end:  # what follows is not this thread's
                     upcoming = address + panel * panel_bytes
                 for number in range(tiles):
                     low, high = share(height, number, tiles)

@@ -64,6 +64,14 @@ def place_blocks(part: int, parts: int, blocks: Array, out: Array, column: int) 
 
 
 @kernel
+def look_up(tokens: Array, table: Array, scale: float, residual: Array, update: Array) -> None:
+    """See `Backend.embed`."""
+    for row, token in enumerate(tokens):
+        copy_row(table[token], residual[row], scale)
+        copy_row(update[row, :0], update[row])
+
+
+@kernel
 def convert(source: Array, target: Array) -> None:
     for row in range(len(source)):
         copy_row(source[row], target[row])

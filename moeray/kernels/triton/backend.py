@@ -111,6 +111,12 @@ class TritonBackend:
         if self._graphs:
             self._graphs.forget()
 
+    def embed(
+        self, tokens: Indices, table: Tensor, scale: float, residual: Tensor, update: Tensor
+    ) -> None:
+        residual.copy_(table[as_tensor(tokens)]).mul_(scale)
+        update.zero_()
+
     def norm(
         self,
         residual: Tensor,
