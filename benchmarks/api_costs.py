@@ -8,16 +8,15 @@ The parts are formats, prefix, stalls and memory. The default is all.
 import json
 import secrets
 import socket
-import sys
 import threading
 import time
 from contextlib import suppress
 from itertools import islice, pairwise
 from pathlib import Path
-from statistics import median
 
 import jsonschema
 
+from benchmarks.reporting import chosen, spread
 from moeray import InvalidRequest
 from router_service.bench.workloads import prose_tokens
 from router_service.settings import DEFAULT_MODEL
@@ -72,11 +71,7 @@ def formats(server):
                     client.generate_many(prompt, max_tokens=41 if times else 1, **rule)
                     times.append(time.perf_counter() - start)
                 rates[name].append(40 * streams / (times[1] - times[0]))
-        print(
-            streams,
-            "streams, tokens/s:",
-            {name: f"{median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for name, r in rates.items()},
-        )
+        print(streams, "streams, tokens/s:", {name: spread(runs) for name, runs in rates.items()})
 
 
 def prefix(server):
@@ -87,11 +82,8 @@ def prefix(server):
             start = time.perf_counter()
             server.client.generate(prompt, max_tokens=1)
             times.append(1e3 * (time.perf_counter() - start))
-        print(
-            "First token, ms: cold {:.0f}, with 16 new tokens {:.0f}, with none {:.0f}".format(
-                *times
-            )
-        )
+        cold, some, none = map(round, times)
+        print(f"First token, ms: cold {cold}, with 16 new tokens {some}, with none {none}")
 
 
 def stalls(server):
@@ -149,6 +141,7 @@ def memory(_):
 
 
 if __name__ == "__main__":
+    parts = chosen(formats, prefix, stalls, memory)
     with serving(DEFAULT_MODEL) as running:
-        for part in sys.argv[1:] or ["formats", "prefix", "stalls", "memory"]:
-            globals()[part](running)
+        for part in parts:
+            part(running)

@@ -8,7 +8,6 @@ variables apply.
 
 import asyncio
 import inspect
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, pairwise
@@ -17,6 +16,7 @@ from statistics import median
 
 import numpy as np
 
+from benchmarks.reporting import chosen, spread
 from router_service.bench.targets import connect
 from router_service.bench.workloads import WORKLOADS, Workload, measure, prose_tokens
 from router_service.settings import DEFAULT_MODEL
@@ -43,10 +43,6 @@ def rate(address, workload):
             await target.close()
 
     return asyncio.run(run())
-
-
-def spread(ratios):
-    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def compare(name, address, usual):
@@ -117,6 +113,5 @@ def protocols():
 
 
 if __name__ == "__main__":
-    for part in streams, layers, speculation, choices, protocols:
-        if part.__name__ in (sys.argv[1:] or [part.__name__]):
-            part()
+    for part in chosen(streams, layers, speculation, choices, protocols):
+        part()

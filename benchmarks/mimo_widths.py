@@ -8,7 +8,7 @@ memory against their experts' bytes on disk, and their speed against the memory'
 
 import json
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.ceilings import bandwidth
+from benchmarks.reporting import busiest
 from tests.support.served import serving
 from tests.support.specs import write_config
 from tests.support.tiny import byte_tokenizer
@@ -27,9 +28,8 @@ TOKENS = 60
 
 
 def fp8(name, outputs, inputs, scale_rows=None):
-    codes = (
-        np.frombuffer(np.random.default_rng().bytes(outputs * inputs), np.uint8) & 0xF7
-    )  # no NaN
+    noise = np.random.default_rng().bytes(outputs * inputs)
+    codes = np.frombuffer(noise, np.uint8) & 0xF7  # no NaN
     scales = torch.rand(scale_rows or outputs // 128, inputs // 128) * inputs**-0.5 / 30
     weight = torch.from_numpy(codes).view(torch.float8_e4m3fn).view(outputs, inputs)
     return {f"{name}.weight": weight, f"{name}.weight_scale_inv": scales}
@@ -59,9 +59,8 @@ def files():
             own["mlp.gate.e_score_correction_bias"] = torch.zeros(EXPERTS)
         width = WIDTH if sparse else 16384
         for prefix in [f"mlp.experts.{n}" for n in range(EXPERTS)] if sparse else ["mlp"]:
-            up |= fp8(f"{prefix}.gate_proj", width, HIDDEN) | fp8(
-                f"{prefix}.up_proj", width, HIDDEN
-            )
+            up |= fp8(f"{prefix}.gate_proj", width, HIDDEN)
+            up |= fp8(f"{prefix}.up_proj", width, HIDDEN)
             down |= fp8(f"{prefix}.down_proj", HIDDEN, width)
         parts = {"": own} | ({"_linear_fc1": up, "_linear_fc2": down} if sparse else {})
         for suffix, tensors in parts.items():
@@ -86,23 +85,14 @@ def main(folder):
     on_disk = sum(path.stat().st_size for path in folder.glob("*_linear_fc*"))
     with serving(folder, "--kv-cache-gib", 0.5) as server:
         client = server.client
-
-        def busy():
-            return np.array([actor.busy_seconds for actor in client.status().actors])
-
-        for round in range(5):
-            before, start = busy(), time.perf_counter()
-            client.generate([1], max_tokens=TOKENS, temperature=1.0, seed=round, ignore_eos=True)
-            seconds, limit = time.perf_counter() - start, bandwidth()
-            speed = TOKENS * TOP_K * on_disk / EXPERTS / (busy() - before).max()
-            print(
-                f"{TOKENS / seconds:.1f} tokens/s; one-token experts {speed / 1e9:.1f} GB/s, "
-                f"{speed / limit:.0%} of the memory's {limit / 1e9:.1f} GB/s"
-            )
-        before = busy()
-        client.generate(list(range(1, 513)), max_tokens=1)
+        for seed in range(5):
+            options = {"max_tokens": TOKENS, "temperature": 1.0, "seed": seed, "ignore_eos": True}
+            seconds, limit = busiest(client, partial(client.generate, [1], **options)), bandwidth()
+            speed = TOKENS * TOP_K * on_disk / EXPERTS / seconds
+            print(f"One-token experts: {speed / 1e9:.1f} GB/s, {speed / limit:.0%} of the memory's")
+        seconds = busiest(client, partial(client.generate, list(range(1, 513)), max_tokens=1))
         operations = 2 * 512 * TOP_K * sum(SPARSE) * 3 * HIDDEN * WIDTH
-        print(f"512-token experts: {operations / (busy() - before).max() / 1e9:.0f} GFLOP/s")
+        print(f"512-token experts: {operations / seconds / 1e9:.0f} GFLOP/s")
         actors = [psutil.Process(actor.pid) for actor in client.status().actors]
         held = sum(actor.memory_full_info().pss for actor in actors)
         print(f"Actors' PSS: {held / on_disk:.3f} of the {on_disk / 1e9:.2f} GB on disk")

@@ -21,6 +21,7 @@ import httpx
 import psutil
 from matplotlib import pyplot
 
+from benchmarks.reporting import spread
 from router_service.bench.targets import connect
 from router_service.bench.workloads import WARM_UP, WORKLOADS, measure, prose_tokens
 from router_service.settings import DEFAULT_MODEL
@@ -89,10 +90,7 @@ def main(rounds, path, *servers):
                 figures["GiB when ready"].append(gibibytes(process))
                 asyncio.run(run_workloads(url, supplies[server], figures))
                 figures["GiB after"].append(gibibytes(process))
-            cells = (
-                f"{name} {median(runs):.3g} ({min(runs):.3g} to {max(runs):.3g})"
-                for name, runs in figures.items()
-            )
+            cells = (f"{name} {spread(runs)}" for name, runs in figures.items())
             print(server, *cells, sep=" | ", flush=True)
     plot(results, path)
 

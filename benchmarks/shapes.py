@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.ceilings import bandwidth
+from benchmarks.reporting import busiest
 from moeray.checkpoint.config import read_spec
 from tests.support.served import serving
 from tests.support.specs import write_config
@@ -64,16 +65,11 @@ def decode(client, streams, **rule):
 
 
 def experts(client, spec):
-    def busiest(work):
-        before = [actor.busy_seconds for actor in client.status().actors]
-        work()
-        return np.subtract([actor.busy_seconds for actor in client.status().actors], before).max()
-
     weights = LAYERS * spec.top_k * spec.parameters
     size = weights * (1 if client.status().quantize else 2)
-    speed = median(TOKENS * size / busiest(lambda: decode(client, 1)) for _ in range(3))
+    speed = median(TOKENS * size / busiest(client, lambda: decode(client, 1)) for _ in range(3))
     print(f"  one-token experts: {speed / 1e9:.1f} GB/s, of the memory's {bandwidth() / 1e9:.1f}")
-    seconds = busiest(lambda: client.generate_many(random_prompts(1, 512), max_tokens=1))
+    seconds = busiest(client, lambda: client.generate_many(random_prompts(1, 512), max_tokens=1))
     print(f"  512-token experts: {2 * 512 * weights / seconds / 1e9:.0f} GOP/s")
 
 

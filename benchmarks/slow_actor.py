@@ -9,11 +9,11 @@ import os
 import subprocess
 import sys
 import time
-from statistics import median
 
 import psutil
 
 from benchmarks.prompts import requests
+from benchmarks.reporting import spread
 from router_service.settings import DEFAULT_MODEL
 from tests.support.served import serving
 
@@ -24,7 +24,7 @@ def prefill_rate(server, prompts):
         start = time.perf_counter()
         server.client.generate(request["token_ids"], max_tokens=1)
         rates.append(len(request["token_ids"]) / (time.perf_counter() - start))
-    return f"{median(rates):.0f} tokens/s ({min(rates):.0f} to {max(rates):.0f})"
+    return f"{spread(rates)} tokens/s"
 
 
 def main():

@@ -81,16 +81,17 @@ class Shard:
         with self._running:
             self.backend = backend
 
-    def forget_places(self) -> None:
+    def forget_replays(self) -> None:
         with self._running:
             self.backend.forget()
 
     def run(
-        self, layer: int, hidden: Rows, groups: Groups, out: Rows, place: Hashable = None
+        self, layer: int, hidden: Rows, groups: Groups, out: Rows, key: Hashable = None
     ) -> float:
         """Fill `out` [assignments, hidden] from `hidden` [tokens, hidden]. Returns the seconds.
 
-        Hops that name the same `place` come in the same arrays, which are kept until forgotten.
+        Hops with the same `key` come in the same arrays and on the same thread, so a CPU can replay
+        them. That keeps the arrays alive until `forget_replays`.
         """
         with self._running:
             start = time.perf_counter()
@@ -98,7 +99,7 @@ class Shard:
             if not held.issuperset(groups.sizes[:, 0].tolist()):
                 raise LookupError(f"Asked for an expert of layer {layer} that is not held here.")
             work = partial(self.backend.experts, hidden, groups, bank, out)
-            self.backend.repeatable((layer, place), work) if place else work()
+            self.backend.repeatable(key and (layer, key), work)
             seconds = time.perf_counter() - start
             self.work += work_of(groups)
             self.busy_seconds += seconds

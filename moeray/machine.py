@@ -1,4 +1,4 @@
-"""What this process may use: memory and cores, within its cgroups' limits, and a cache folder."""
+"""This process's share of the machine: memory and cores within its cgroups' limits, and a cache."""
 
 import ctypes
 import math
@@ -41,7 +41,8 @@ def require_memory(size: int, purpose: str) -> None:
 
 def release_freed_memory() -> None:
     """glibc keeps what loading weights has freed, between the blocks that are still in use."""
-    ctypes.CDLL(None).malloc_trim(0)
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -57,7 +58,7 @@ def usable_cores(root: Path = _ROOT) -> int:
     return cores
 
 
-def wait_for_turns() -> None:
+def never_preempt() -> None:
     """When this thread wakes, it is not to push another off its core."""
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

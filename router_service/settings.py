@@ -62,7 +62,7 @@ class Settings(BaseSettings):
         le=1e6,
         description="The most of each GPU for weights and the KV cache. By default, 80%.",
     )
-    cuda_graphs: bool = Field(False, description="Replay the router's decode steps as CUDA graphs.")
+    cuda_graphs: bool = Field(False, description="Replay the router's small steps as CUDA graphs.")
     expert_replicas: int = Field(
         1, ge=1, description="The fewest actors for each expert, on different nodes if possible."
     )
@@ -143,7 +143,7 @@ class Settings(BaseSettings):
         None,
         ge=1,
         description="The most prompt tokens in a step that also decodes. By default, on CPUs, "
-        "enough to give each expert 32.",
+        "32 x experts / top-k.",
     )
     micro_batches: int | None = Field(
         None,

@@ -4,7 +4,7 @@ from functools import cache
 from router_service.launch.worker_setup import LIBRARY_VARIABLES
 
 # Before torch loads: the tests run a router and its shards on the same cores.
-os.environ["GOMP_SPINCOUNT"] = LIBRARY_VARIABLES["GOMP_SPINCOUNT"]
+os.environ |= {name: LIBRARY_VARIABLES[name] for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}
 os.environ["MOERAY_DEVICE"] = "cpu"  # unless a test asks for GPUs
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 

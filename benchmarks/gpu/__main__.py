@@ -42,7 +42,7 @@ def tests_pass():
     others = "--ignore", "tests/served", "--ignore", "tests/kernels/test_gpu_binaries.py"
     runs = [
         start_tests("-m", "triton" if REAL else "triton and not extra", *workers, *others),
-        start_tests("tests/served/test_gpu.py"),
+        start_tests("-m", "" if REAL else "not extra", "tests/served/test_gpu.py"),
     ]
     deadline = time.monotonic() + TEST_SECONDS
     for run in runs:

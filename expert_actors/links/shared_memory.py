@@ -18,7 +18,7 @@ from expert_actors.links.interface import Batch, LinkError, Reply
 from expert_actors.shard import Shard
 from moeray.kernels.devices import element_type
 from moeray.kernels.interface import AnyBackend, Groups, Rows
-from moeray.machine import wait_for_turns
+from moeray.machine import never_preempt
 from moeray.spec import ExpertSpec
 
 _GREETING = struct.Struct("q")  # the most tokens in a hop; the buffer's descriptor comes with it
@@ -28,16 +28,16 @@ _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 @dataclass(frozen=True, eq=False)
-class _Place:
-    """Where a hop's arrays lie."""
+class _Views:
+    """A hop's arrays."""
 
     hidden: Rows
     groups: Groups
     out: Rows
 
-    def first(self, tokens: int, groups: int, assignments: int) -> "_Place":
+    def first(self, tokens: int, groups: int, assignments: int) -> "_Views":
         own = Groups(self.groups.sizes[:groups], self.groups.tokens[:assignments])
-        return _Place(self.hidden[:tokens], own, self.out[:assignments])
+        return _Views(self.hidden[:tokens], own, self.out[:assignments])
 
 
 class _Buffer:
@@ -54,7 +54,7 @@ class _Buffer:
         rows = memory[:row_bytes].view(dtype).reshape(-1, experts.hidden)
         indices = memory[index_start:].view(np.int32)
         groups = Groups(indices[assignments:].reshape(-1, 2), indices[:assignments])
-        self.place = lru_cache(maxsize=64)(_Place(rows[:tokens], groups, rows[tokens:]).first)
+        self.views = lru_cache(maxsize=256)(_Views(rows[:tokens], groups, rows[tokens:]).first)
 
 
 class SharedMemoryLink:
@@ -83,10 +83,10 @@ class SharedMemoryLink:
 
     def send(self, batch: Batch, groups: Groups) -> None:
         extent = len(batch.hidden), len(groups.sizes), len(groups.tokens)
-        place = self._buffer.place(*extent)
-        place.hidden[...] = batch.hidden
-        place.groups.sizes[...], place.groups.tokens[...] = groups.sizes, groups.tokens
-        self._sequence, self._out = self._sequence + 1, place.out
+        views = self._buffer.views(*extent)
+        views.hidden[...] = batch.hidden
+        views.groups.sizes[...], views.groups.tokens[...] = groups.sizes, groups.tokens
+        self._sequence, self._out = self._sequence + 1, views.out
         request = _REQUEST.pack(self._sequence, batch.layer, *extent)
         try:
             self._socket.send(request, socket.MSG_NOSIGNAL)
@@ -128,12 +128,12 @@ def _accept(listener: socket.socket, shard: Shard) -> None:
 
 def _serve(connection: socket.socket, shard: Shard) -> None:
     """Answer one link until it closes. A failure closes it, which the router sees at once."""
-    wait_for_turns()  # or waking would push the router off its core before it woke the rest
+    never_preempt()  # or waking would push the router off its core before it woke the rest
     try:
         with connection, suppress(ConnectionError):
             _answer(connection, shard)
     finally:
-        shard.forget_places()
+        shard.forget_replays()
 
 
 def _answer(connection: socket.socket, shard: Shard) -> None:
@@ -142,6 +142,7 @@ def _answer(connection: socket.socket, shard: Shard) -> None:
     os.close(file)
     while request := connection.recv(_REQUEST.size):
         sequence, layer, *extent = _REQUEST.unpack(request)
-        place = buffer.place(*extent)
-        seconds = shard.run(layer, place.hidden, place.groups, place.out, place)
+        views = buffer.views(*extent)
+        key = views if len(views.hidden) == 1 else None  # larger hops come in too many shapes
+        seconds = shard.run(layer, views.hidden, views.groups, views.out, key)
         connection.send(_REPLY.pack(sequence, seconds), socket.MSG_NOSIGNAL)

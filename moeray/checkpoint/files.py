@@ -1,4 +1,7 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, in a folder or on the Hugging Face hub.
+
+The hub's library is imported where it is used, because few of a server's processes need it.
+"""
 
 import json
 from collections.abc import Iterator
@@ -6,8 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import huggingface_hub as hub  # it loads its parts on first use, and most processes use none
 
 from moeray.errors import StartupError
 
@@ -57,8 +58,10 @@ class ModelFiles:
 
     def fetch_headers(self) -> dict[str, tuple[str, list[int]]]:
         """Each tensor's type and shape, from the first bytes of its file on the hub."""
+        from huggingface_hub import get_safetensors_metadata
+
         with _asking_hub(self.name):
-            files = hub.get_safetensors_metadata(self.name, revision=self.revision).files_metadata
+            files = get_safetensors_metadata(self.name, revision=self.revision).files_metadata
         tensors = (entry for file in files.values() for entry in file.tensors.items())
         return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors}
 
@@ -95,13 +98,17 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _has_weights(folder: Path) -> bool:
-    return all(path.exists() for path in weight_files(folder))
+    with suppress(PermissionError):  # another node's path may lead into another user's home
+        return all(path.exists() for path in weight_files(folder))
+    return False
 
 
 def _cached(name: str, revision: str | None = None) -> Path | None:
-    with suppress(hub.errors.HFValidationError, hub.errors.LocalEntryNotFoundError):
+    from huggingface_hub import errors, snapshot_download
+
+    with suppress(errors.HFValidationError, errors.LocalEntryNotFoundError):
         return Path(
-            hub.snapshot_download(
+            snapshot_download(
                 name,
                 revision=revision,
                 local_files_only=True,
@@ -113,9 +120,11 @@ def _cached(name: str, revision: str | None = None) -> Path | None:
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
     with _asking_hub(name):
         return Path(
-            hub.snapshot_download(
+            snapshot_download(
                 name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS
             )
         )
@@ -123,9 +132,11 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
 
 @contextmanager
 def _asking_hub(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
     try:
         yield
-    except hub.errors.HFValidationError:
+    except errors.HFValidationError:
         raise StartupError(f"{name!r} is neither a folder nor a model's name on the hub.") from None
     except Exception as error:  # the hub, its HTTP client and the disk share no narrower base
         reason = str(error).strip().partition("\n")[0]

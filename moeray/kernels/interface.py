@@ -107,7 +107,8 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
     def repeatable(self, key: Hashable, work: Callable[[], None]) -> None:
         """Run `work`, or replay it. For one `key` it makes the same calls on the same buffers.
 
-        A replay has only the calls to this back end, so `work` must do nothing else.
+        A replay has only the calls to this back end, and never those to `embed`, `export` or
+        `combine`. With None as its key, `work` just runs.
         """
 
     def forget(self) -> None:

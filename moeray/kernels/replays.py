@@ -16,7 +16,10 @@ class Replays:
         self._replays: dict[Hashable, Work | None] = {}
 
     def run(self, key: Hashable, work: Work) -> None:
-        if replay := self._replays.get(key):
+        """Work without a `key` just runs."""
+        if key is None:
+            work()
+        elif replay := self._replays.get(key):
             replay()
         elif key in self._replays:
             replay = self._replays[key] = self._capture(work)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from moeray.errors import MoerayError, presentable
-from moeray.machine import wait_for_turns
+from moeray.machine import never_preempt
 from router_service.engine.scheduler import Chunk, Scheduler
 from router_service.engine.sequence import Sequence
 from router_service.engine.step import Outcomes, run_step
@@ -64,7 +64,7 @@ class Engine:
         self._thread.join()
 
     def _run(self) -> None:
-        wait_for_turns()  # or the first actor's reply would hold up another that shares its core
+        never_preempt()  # or the first actor's reply would hold up another that shares its core
         while True:
             with self._changed:
                 if not self._changed.wait_for(self._has_work, IDLE_SECONDS):

@@ -76,7 +76,8 @@ class Sampler:
         np.exp(weights, out=weights)
         if self._top_p < 1:
             kept = _nucleus(weights, self._top_p)
-            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
+            tokens = kept if tokens is None else tokens[kept]
+            weights = weights[kept]
         if self._min_p:
             weights *= weights >= self._min_p
         index = _land(weights, self._random.random())

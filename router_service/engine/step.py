@@ -37,9 +37,8 @@ def run_step(decoder: Decoder, chunks: list[Chunk]) -> Outcomes:
     """Advance each sequence. Those in the middle of a prefill have nothing to report yet."""
     hidden, routing = decoder.run(pack(chunks))
     if chunks[0].draft:
-        return {
-            chunks[0].sequence: _verify(chunks[0], _logits(decoder, hidden, [*range(len(hidden))]))
-        }
+        every_row = _logits(decoder, hidden, [*range(len(hidden))])
+        return {chunks[0].sequence: _verify(chunks[0], every_row)}
 
     wanted: list[tuple[Sequence, int]] = []  # the positions whose logits are needed
     rows: list[int] = []

@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from expert_actors.nodes import HEAD, devices_by_node, live_nodes
@@ -33,7 +34,7 @@ def deployed(plan: Plan, settings: Settings, ports: Ports) -> Iterator[Callable[
     logging.getLogger("ray.serve").disabled = True  # in this process it only narrates the start
     if settings.ray_address:
         _check_cluster()
-    variables = serve_variables(ports) | {CONTROLLER_VARIABLE: "1"}
+    variables = serve_variables(ports) | {CONTROLLER_VARIABLE: "1"}  # see `leave_out_proxy`
     pool = PoolOwner(plan.model, plan.pool)  # the actors load while Serve starts
     try:
         try:
@@ -69,7 +70,7 @@ def count_devices() -> Devices:
 def _check_cluster() -> None:
     if HEAD not in live_nodes()[ray.get_runtime_context().get_node_id()]:
         raise StartupError("Run this on the cluster's head node, where Serve needs its ports.")
-    if (status := serve.status()).proxies or status.applications:
+    if _get_global_client(raise_if_no_controller_running=False):
         raise StartupError(
             "Ray Serve already runs on this cluster, and its ports cannot be changed while it "
             "does. Stop it with 'serve shutdown'."

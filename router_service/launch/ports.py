@@ -3,7 +3,7 @@
 import errno
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from moeray.errors import StartupError
@@ -34,12 +34,12 @@ def hold_ports(settings: Settings) -> Iterator[Ports]:
 
     Serve can still listen on them, because both sides set SO_REUSEADDR and this one never listens.
     """
-    wanted = {"--grpc-port": settings.grpc_port, "--http-port": settings.http_port}
-    with ExitStack() as stack:
-        names = []
-        for flag, port in wanted.items():
-            names.append(stack.enter_context(_bind(settings.host, port, flag)).getsockname())
-        yield Ports(names[0][0], *(name[1] for name in names))
+    with (
+        _bind(settings.host, settings.grpc_port, "--grpc-port") as grpc,
+        _bind(settings.host, settings.http_port, "--http-port") as http,
+    ):
+        host, grpc_port, *_ = grpc.getsockname()
+        yield Ports(host, grpc_port, http.getsockname()[1])
 
 
 def _bind(host: str, port: int, flag: str) -> socket.socket:

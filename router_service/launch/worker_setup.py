@@ -12,10 +12,11 @@ from router_service.launch.ray_workarounds import (
 LIBRARY_VARIABLES = {
     # OpenMP needs the system's libgomp. The slower fallback allows one caller, and gets one.
     "NUMBA_THREADING_LAYER_PRIORITY": "omp workqueue tbb",
-    "OMP_NUM_THREADS": "1",  # torch only loads weights and looks up embeddings
+    "OMP_NUM_THREADS": "1",  # torch does little but load weights
     # The router and the actors take turns on the same cores, so an idle thread must soon sleep.
     "GOMP_SPINCOUNT": "1000",
     "OMP_WAIT_POLICY": "active",  # or it spins only 100 times once two threads have had a team
+    "KMP_BLOCKTIME": "0",  # the same for LLVM's and Intel's OpenMP
     # By default torch cuts a GPU's memory into blocks, and experts would leave a tenth unused.
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
 }

@@ -83,7 +83,7 @@ class PoolMetrics(Collector):
         yield _family(gauge, "actor_experts", "Experts that an actor can run.", labels, seats)
         for kind, name, text, value in [
             (gauge, "experts_missing", "Experts that no actor can run now.", (replicas == 0).sum()),
-            (gauge, "load_imbalance", "Busiest actor over the ideal, lately.", self.imbalance),
+            (gauge, "load_imbalance", "Busiest store over the ideal, lately.", self.imbalance),
             (gauge, "placement_version", "Grows with each change to the pool.", table.version),
             (counter, "expert_moves", "Experts loaded since the start.", facts.moves),
             (counter, "rebalances", "Rebalances that moved experts.", facts.rebalances),

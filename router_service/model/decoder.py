@@ -43,22 +43,24 @@ class Decoder:
         self._rotations = [tables[layer.rope] for layer in spec.layers]
 
     def run(self, step: Step) -> tuple[Tensor, Indices]:
-        """The final hidden states [rows, hidden] and the routing [MoE layers, rows, top_k]."""
+        """What `logits` takes [rows, hidden], and the routing [MoE layers, rows, top_k]."""
         rows = len(step.tokens)
         buffers = self._workspace.for_rows(range(rows))
         tokens, scale = step.tokens, self.spec.embedding_scale
         self._backend.embed(
             tokens, self._weights.embedding, scale, buffers.residual, buffers.update
         )
-        with self.overlap.micro_batches(rows) as count:
-            parts = cut(step, count).items()
-            _take_turns(self._layers(n, *part, count > 1) for n, part in enumerate(parts))
+        try:
+            with self.overlap.micro_batches(rows) as count:
+                parts = cut(step, count).items()
+                _take_turns(self._layers(n, *part, count > 1) for n, part in enumerate(parts))
+        finally:
+            self.mixer.experts.settle()
         self._add_and_norm(self._weights.norm, buffers)
-        self.mixer.experts.settle()
         return buffers.normed, buffers.routing
 
     def logits(self, hidden: Tensor) -> NDArray[np.float32]:
-        """From at most LOGIT_ROWS final hidden states, [rows, vocabulary]."""
+        """From at most LOGIT_ROWS of `run`'s rows, [rows, vocabulary]."""
         logits = self._logits[len(hidden)]
         self._backend.linear(hidden, self._weights.head, logits)
         return self._backend.device.fetch(logits)
@@ -72,11 +74,11 @@ class Decoder:
     def _layers(self, number: int, rows: range, step: Step, overlapped: bool) -> Iterator[None]:
         """Take one micro-batch through every layer, pausing while it is with the experts."""
         backend, buffers = self._backend, self._workspace.for_rows(rows)
-        shape = step.recurs and (number, rows.start, rows.stop, step.sequences)
+        shape = (number, rows.start, rows.stop, step.sequences) if step.recurs else None
         tables = {w: backend.page_table(paging, (number, w)) for w, paging in step.paging.items()}
         for layer, attention in enumerate(self.spec.layers):
             first_half = partial(self._first_half, layer, tables[attention.window], buffers)
-            backend.repeatable((layer, shape), first_half) if shape else first_half()
+            backend.repeatable(shape and (layer, shape), first_half)
             yield from self.mixer.finish(layer, buffers, overlapped)
 
     def _first_half(self, layer: int, table: object, buffers: Activations) -> None:

@@ -10,6 +10,7 @@ from moeray.kernels.interface import Indices, Paging
 
 # Triton compiles a kernel again for a buffer that does not start on 16 bytes.
 ALIGNMENT = 4
+_FEW_ROWS = 12  # a token and the longest draft
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Step:
     @property
     def recurs(self) -> bool:
         """Decodes and short drafts do. Prefills come in too many sizes to be worth remembering."""
-        return len(self.tokens) == self.sequences or (self.sequences == 1 and len(self.tokens) < 16)
+        rows = len(self.tokens)
+        return rows == self.sequences or (self.sequences == 1 and rows <= _FEW_ROWS)
 
 
 def cut(step: Step, count: int) -> dict[range, Step]:

@@ -38,6 +38,7 @@ def test_as_close_to_float32_as_transformers_own_bfloat16(oracle, backend):
     assert report(f"moeray, {server.admin.status().kernels}", truth, ours) <= their_divergence
 
 
+@pytest.mark.extra
 def test_so_is_transformers_with_remote_experts_in_a_tenth_of_the_memory(oracle):
     def run_experts(layer, x, experts, weights):
         return asyncio.run(server.service.mix(layer, x, experts.astype("int32"), weights)).output

@@ -5,6 +5,7 @@ import platform
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -56,6 +57,20 @@ def test_kernels_are_right_when_loaded_from_disk():
     assert "data saved" not in result.stdout
 
 
+@pytest.mark.extra
+def test_processes_that_start_together_compile_a_kernel_once(tmp_path):
+    script = """
+import numpy as np
+from moeray.kernels.grouping import group_assignments
+group_assignments(np.zeros((1, 1), np.int32), np.ones((1, 1), bool), np.ones(1))
+"""
+    variables = os.environ | {"MOERAY_KERNEL_CACHE": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    run = partial(subprocess.check_output, text=True, env=variables)
+    with ThreadPoolExecutor() as threads:
+        logs = "".join(threads.map(run, [[sys.executable, "-c", script]] * 2))
+    assert len(re.findall(r"data saved.*\._group-", logs)) == 1
+
+
 CODED = """
 import torch
 from tests.support.backends import BACKENDS
@@ -68,6 +83,7 @@ for format in "fp8", "mxfp4":
 """
 
 
+@pytest.mark.extra
 @pytest.mark.skipif(not has_fast_subnormals(), reason="this CPU has only one way to read codes")
 def test_both_ways_of_reading_codes_give_the_same_bits(capsys):
     exec(CODED, {})
@@ -83,18 +99,18 @@ AVX512 = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq"
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for other x86 CPUs")
 @pytest.mark.parametrize(
-    ("cpu", "features", "operand", "multiply", "per_line", "registers"),
+    ("cpu", "features", "operand", "multiply", "rows", "per_line", "registers"),
     [
-        ("znver4", f"{AVX512},+avx512bf16", "uint16", r"vdpbf16ps.*zmm", 4, 24),
-        extra("skylake-avx512", AVX512, "float32", r"vfmadd\d+ps.*zmm", 8, 24),
-        ("haswell", "+avx,+avx2,+fma", "float32", r"vfmadd\d+ps.*ymm", 4, 12),
-        ("znver4", f"{AVX512},+avx512vnni", "int8", r"vpdpbusd.*zmm", 4, 24),
-        extra("alderlake", "+avx,+avx2,+fma,+avxvnni", "int8", r"vpdpbusd.*ymm", 2, 12),
+        ("znver4", f"{AVX512},+avx512bf16", "uint16", r"vdpbf16ps.*zmm", 6, 4, 24),
+        extra("skylake-avx512", AVX512, "float32", r"vfmadd\d+ps.*zmm", 6, 8, 24),
+        ("haswell", "+avx,+avx2,+fma", "float32", r"vfmadd\d+ps.*ymm", 5, 4, 10),
+        ("znver4", f"{AVX512},+avx512vnni", "int8", r"vpdpbusd.*zmm", 6, 4, 24),
+        extra("alderlake", "+avx,+avx2,+fma,+avxvnni", "int8", r"vpdpbusd.*ymm", 5, 2, 10),
     ],
     ids=["avx512-bf16", "avx512", "avx2", "avx512-vnni", "avx-vnni"],
 )
 def test_tallest_tile_keeps_its_sums_in_vector_registers(
-    cpu, features, operand, multiply, per_line, registers, tmp_path
+    cpu, features, operand, multiply, rows, per_line, registers, tmp_path
 ):
     target = {
         "NUMBA_CPU_NAME": cpu,
@@ -104,7 +120,7 @@ def test_tallest_tile_keeps_its_sums_in_vector_registers(
     script = [sys.executable, "-c", ASSEMBLY.format(operand=operand)]
     assembly = subprocess.check_output(script, env=os.environ | target, text=True)
     loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\tj\w+\t\1$", assembly, re.MULTILINE)
-    tallest = [body for _, body in loops if len(re.findall(multiply, body)) == 6 * per_line]
+    tallest = [body for _, body in loops if len(re.findall(multiply, body)) == rows * per_line]
     assert tallest
     for body in tallest:
         sums = re.findall(rf"{multiply}(\d+)$", body, re.MULTILINE)

@@ -1,4 +1,7 @@
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -131,3 +134,13 @@ def test_only_the_files_that_the_index_names_are_downloaded(checkpoints, tmp_pat
     assert list(cache.glob("*.safetensors")) == []
     check(files.fetch())
     assert {path.name for path in cache.iterdir()} == wanted
+
+
+def test_a_new_process_on_another_node_looks_in_its_own_cache(tmp_path):
+    script = """
+from pathlib import Path
+from moeray.checkpoint.files import ModelFiles
+print(ModelFiles("some/model", Path("elsewhere"), "0" * 40).at_hand())
+"""
+    variables = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=variables) == b"None\n"

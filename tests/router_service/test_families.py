@@ -158,11 +158,11 @@ def test_int8_stays_close_and_keeps_its_bits_in_a_crowd(checkpoints, family):
         with local_server(folder, "portable", quantize=quantize, expert_actors=1) as server:
             (ours,) = server.logits([text], decoded=3)
             errors[quantize] = ((ours - truth).norm(dim=1) / truth.norm(dim=1)).median()
-            alone = [bits(server.generate(**request)) for request in requests]
+            if quantize == "int8":
+                alone = [bits(server.generate(**request)) for request in requests]
     assert errors["int8-experts"] < errors["int8"] < 0.06
-    with local_server(
-        folder, "portable", quantize="int8", expert_actors=3, step_tokens=48
-    ) as server:
+    crowded = {"expert_actors": 3, "step_tokens": 48}
+    with local_server(folder, "portable", quantize="int8", **crowded) as server:
         assert [bits(answer) for answer in server.generate_all(requests)] == alone
 
 

@@ -194,3 +194,13 @@ def test_penalties_and_biases_follow_their_definitions(server, model):
 def test_details_that_would_fill_the_memory_are_refused(server):
     with pytest.raises(InvalidRequest, match="more than 524,288 logprobs"):
         server.generate(token_ids=random_tokens(99), n=256, prompt_logprobs=20, max_tokens=0)
+
+
+@pytest.mark.parametrize(("given", "most"), [(None, 32 * 8 // 3), (10, 10)])
+def test_a_stream_waits_for_only_so_much_of_anothers_prompt(folder, given, most):
+    with local_server(folder, prompt_tokens_beside_streams=given, step_tokens=200) as server:
+        decoder, sizes = server.service.engine.decoder, []
+        decoder.run = lambda step, run=decoder.run: sizes.append(len(step.tokens)) or run(step)
+        stream = {"text": "a", "max_tokens": 5, "ignore_eos": True}
+        server.generate_all([stream, {"text": "b" * 500, "max_tokens": 1}])
+    assert sizes[:3] == [200, 1 + most, 1 + most]

@@ -235,8 +235,8 @@ def test_scaling(cluster):
         wait_until(lambda: cluster.is_whole([head, *workers]))
 
 
-def test_down_leaves_nothing_and_up_works_again(cluster):
-    hosts, keys = cluster.network.hosts[1:], cluster.keys
+def test_down_leaves_nothing(cluster):
+    hosts = cluster.network.hosts[1:]
     cluster.launcher("down -y")
     with suppress(AssertionError):
         wait_until(lambda: not any(host.programs() for host in hosts), 60)
@@ -244,6 +244,10 @@ def test_down_leaves_nothing_and_up_works_again(cluster):
     calls = (hosts[0].home / "docker.log").read_text().splitlines()
     assert [call.partition(".yaml ")[2] for call in calls[1:]] == ["up --detach", "down"]
 
+
+@pytest.mark.extra
+def test_up_works_again(cluster):
+    hosts, keys = cluster.network.hosts[1:], cluster.keys
     cluster.up()
     assert cluster.keys == keys
     assert cluster.answers(cluster.client) == cluster.expected

@@ -12,7 +12,7 @@ from moeray.kernels.cpu.arrays import address_of
 from moeray.kernels.cpu.cache import keys_as_values
 from moeray.kernels.cpu.calls import threaded
 from moeray.kernels.cpu.panels import PANEL
-from moeray.kernels.cpu.staging import copy_row
+from moeray.kernels.cpu.staging import clear_row, copy_row
 from moeray.kernels.cpu.tile import TILE_ROWS, tile
 from moeray.kernels.cpu.vectors import (
     LANES,
@@ -92,10 +92,8 @@ def _attend_block(
     rows, per_word = len(queries), 4 // keys.itemsize
     group = rows // len(positions)
     end = positions[-1] + 1
-    first_page, end_page = (
-        max(positions[0] + 1 - window, 0) // PAGE_TOKENS,
-        pieces(end, PAGE_TOKENS),
-    )
+    first_page = max(positions[0] + 1 - window, 0) // PAGE_TOKENS
+    end_page = pieces(end, PAGE_TOKENS)
     part, latent_start, latent_width = latent
     for span in range(first_page - first_page % SPAN_PAGES, end_page, SPAN_PAGES):
         low = max(span, first_page)
@@ -169,7 +167,7 @@ def paged_attention(
                 for row in range(tokens * group):
                     query = qkv[top + row // group, (first + row % group) * key_width :]
                     copy_row(query[:key_width], queries[part, row])
-                    copy_row(sums[part, row, :0], sums[part, row])
+                    clear_row(sums[part, row])
                     # A sink is a score that came first, and has no value.
                     states[part, row, 0] = sinks[first + row % group] if len(sinks) else _LOWEST
                     states[part, row, 1] = len(sinks) > 0

@@ -27,7 +27,7 @@ Arguments = ParamSpec("Arguments")
 Threaded = Callable[Concatenate[Array, bool, int, Arguments], None]
 
 _LENGTH, _PARTS, _ENTRY, _ARGUMENTS = range(4)
-_LONGEST = 256
+_LONGEST = 256  # words
 _ENTRY_TYPES = (types.int64,) * 3  # part, parts, and the address of the arguments
 
 

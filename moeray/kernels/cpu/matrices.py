@@ -24,7 +24,7 @@ from moeray.kernels.cpu.panels import (
     block_bytes,
     coded_places,
 )
-from moeray.kernels.cpu.product import GELU, RELU
+from moeray.kernels.cpu.product import GATED_COLUMNS, GELU, RELU
 from moeray.kernels.devices import element_type
 from moeray.kernels.jit import Array, kernel
 from moeray.spec import FP8_BLOCK, Activation, ExpertSpec, Format
@@ -68,7 +68,7 @@ class Layout:
 
     @property
     def _columns(self) -> int:
-        return PANEL // 2 if self.activation and self.activation.gated else PANEL
+        return GATED_COLUMNS if self.activation and self.activation.gated else PANEL
 
     @cached_property
     def _shape(self) -> tuple[int, ...]:
@@ -117,14 +117,12 @@ class Layout:
             if weight.scales is None:
                 self._fill_words(matrix.example, weight.values.to(self.dtype), columns)
             elif self.format == "int8":
-                self._fill_words(
-                    matrix.example, weight.values.view(torch.uint8) ^ WEIGHT_OFFSET, columns
-                )
+                unsigned = weight.values.view(torch.uint8) ^ WEIGHT_OFFSET
+                self._fill_words(matrix.example, unsigned, columns)
                 matrix.scales.reshape(-1, PANEL)[:, columns] = self._by_panel(weight.scales)
             else:
-                self._fill_coded(
-                    matrix.example[0].view(np.uint8), weight.values, weight.scales, columns
-                )
+                panels = matrix.example[0].view(np.uint8)
+                self._fill_coded(panels, weight.values, weight.scales, columns)
             if weight.bias is not None:
                 matrix.bias.reshape(-1, PANEL)[:, columns] = self._by_panel(weight.bias.float())
 

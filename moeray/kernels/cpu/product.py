@@ -8,12 +8,12 @@ from moeray.kernels.cpu.panels import PANEL
 from moeray.kernels.cpu.prefetch import prefetch_run
 from moeray.kernels.cpu.tile import TILE_ROWS, tile
 from moeray.kernels.cpu.vectors import LANES, at_most, exp, load, spread, store
+from moeray.kernels.grouping import READ_COST
 from moeray.kernels.jit import Array, helper, pieces, share
 
 BLOCK_ROWS = 256  # rows that a thread keeps in its cache while the weights stream past
 GATED_COLUMNS = PANEL // 2  # a gated panel holds this many gate columns, then as many up columns
 RELU, GELU = 0, 1
-_READ_COST = 8  # reading a panel from memory takes about as long as multiplying this many rows
 
 
 @helper
@@ -90,7 +90,7 @@ def grouped_product(
     for group in groups:
         blocks += pieces(group[1], BLOCK_ROWS)
     # Lay the panels of every block of rows end to end by cost, and take an equal stretch.
-    begin, end = share(panels * (len(out) + blocks * _READ_COST), part, parts)
+    begin, end = share(panels * (len(out) + blocks * READ_COST), part, parts)
 
     row = spent = 0
     for index in range(len(groups)):
@@ -103,7 +103,7 @@ def grouped_product(
         blocks = pieces(size, BLOCK_ROWS)
         for block in range(blocks):
             top, bottom = share(size, block, blocks)
-            height, cost = bottom - top, bottom - top + _READ_COST
+            height, cost = bottom - top, bottom - top + READ_COST
             first = pieces(max(begin - spent, 0), cost)
             last = min(pieces(max(end - spent, 0), cost), panels)
             tiles = pieces(height, TILE_ROWS)

@@ -1,4 +1,4 @@
-"""Kernels that treat each token's row on its own: the norms and the weighted combine."""
+"""Kernels that treat each token's row on its own: copies, norms and the weighted combine."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from moeray.kernels.cpu.arrays import address_of, array_at
 from moeray.kernels.cpu.calls import threaded
-from moeray.kernels.cpu.staging import copy_row
+from moeray.kernels.cpu.staging import clear_row, copy_row
 from moeray.kernels.cpu.vectors import LANES, load, spread, store, total
 from moeray.kernels.jit import Array, helper, kernel, share
 
@@ -68,7 +68,7 @@ def look_up(tokens: Array, table: Array, scale: float, residual: Array, update: 
     """See `Backend.embed`."""
     for row, token in enumerate(tokens):
         copy_row(table[token], residual[row], scale)
-        copy_row(update[row, :0], update[row])
+        clear_row(update[row])
 
 
 @kernel

@@ -21,7 +21,7 @@ from moeray.kernels.jit import Array
 from moeray.kernels.replays import Replays
 from moeray.spec import FP8_BLOCK
 
-_MOST_REPLAYS = 2048  # of about 8 KiB each
+_MOST_REPLAYS = 4096  # of about 8 KiB each
 _ROWS_PER_THREAD = 16  # with fewer, waking a thread for a light kernel costs more than it saves
 _STAGING_COST = 4  # of a row, against that of a light kernel
 
@@ -42,7 +42,8 @@ class Runner:
         """A reused buffer [rows, *shape]."""
         buffer = self._buffers.get((name, shape, dtype))
         if buffer is None or len(buffer) < rows:
-            buffer = self._buffers[name, shape, dtype] = zeros((rows, *shape), dtype)
+            room = 1 << rows.bit_length()  # what is never written takes no memory
+            buffer = self._buffers[name, shape, dtype] = zeros((room, *shape), dtype)
             self.replays.forget()
         return buffer[:rows]
 

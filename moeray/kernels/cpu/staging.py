@@ -14,6 +14,11 @@ def copy_row(source: Array, target: Array, factor: float = 1.0) -> None:
         store(target, start, load(source, start) * factor)
 
 
+@helper
+def clear_row(row: Array) -> None:
+    copy_row(row[:0], row)
+
+
 @threaded
 def stage(
     part: int,

@@ -46,8 +46,8 @@ from moeray.kernels.cpu.prefetch import Prefetch
 from moeray.kernels.cpu.target import Registers
 
 TILE_ROWS = 6 if Registers.of_cpu().count > 16 else 5  # with more, some sums leave the registers
-_LOW_TILE = 2
-_LEAD_BYTES = 4096
+_LOW_TILE = 2  # rows; up to this many, a strip spans several bands
+_LEAD_BYTES = 4096  # how far a lone sweep prefetches ahead of itself
 
 
 def _strip(registers: Registers, height: int) -> int:
@@ -203,7 +203,8 @@ def tile(
     """Set `out` [rows, PANEL] to `x[tokens]` times `panel`, or with `accumulate` add to it.
 
     Only with a plain panel can it accumulate, or `out` have gaps between its rows. This is tile
-    `index` of the `count` that use it. Between them they prefetch the next, at `upcoming`.
+    `index` of the `count` that use it. Between them they prefetch the next, at `upcoming`, unless
+    they are low.
     """
     for height in range(1, TILE_ROWS + 1):
         with b.if_then(b.icmp_signed("==", tokens.shape[0], I64(height))):
