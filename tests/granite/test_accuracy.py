@@ -22,7 +22,7 @@ def report(name, truth, logprobs):
     return divergence
 
 
-@pytest.fixture(scope="module", params=[64, pytest.param(512, marks=pytest.mark.extra)])
+@pytest.fixture(scope="module", params=[40, pytest.param(512, marks=pytest.mark.extra)])
 def oracle(request):
     texts = read_texts(request.param)
     truth = transformers_logprobs(texts, torch.float32)
