@@ -136,6 +136,7 @@ def test_only_the_files_that_the_index_names_are_downloaded(checkpoints, tmp_pat
     assert {path.name for path in cache.iterdir()} == wanted
 
 
+@pytest.mark.slow
 def test_a_new_process_on_another_node_looks_in_its_own_cache(tmp_path):
     script = """
 from pathlib import Path

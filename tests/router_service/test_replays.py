@@ -13,6 +13,7 @@ from tests.support.served import wait_until
 from tests.support.tiny import random_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["granitemoe", "mimo_v2_flash", "deepseek_v3"])
 def test_most_steps_are_replayed_and_have_a_prefills_bits(checkpoints, name, monkeypatch):
     """The page tables outgrow their buffers on the way."""
