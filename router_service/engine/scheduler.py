@@ -62,6 +62,7 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []
         budget = self._step_tokens
+        # A lone stream has no prompt beside it, and keeps the whole budget for its draft.
         if len(self) > 1 and (streams := sum(each.is_decoding for each in self.running)):
             budget = min(budget, streams + self._beside_streams)
         while budget and (len(chunks) < len(self.running) or self._admit(chunks)):

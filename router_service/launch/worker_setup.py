@@ -16,7 +16,7 @@ LIBRARY_VARIABLES = {
     # The router and the actors take turns on the same cores, so an idle thread must soon sleep.
     "GOMP_SPINCOUNT": "1000",
     "OMP_WAIT_POLICY": "active",  # or it spins only 100 times once two threads have had a team
-    "KMP_BLOCKTIME": "0",  # the same for LLVM's and Intel's OpenMP
+    "KMP_BLOCKTIME": "0",  # LLVM's and Intel's OpenMP take no spin count, and must sleep at once
     # By default torch cuts a GPU's memory into blocks, and experts would leave a tenth unused.
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
 }
