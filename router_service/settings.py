@@ -37,6 +37,12 @@ class Settings(BaseSettings):
     )
 
     model: str = Field(DEFAULT_MODEL, min_length=1, description="A hub name or a folder.")
+    revision: str | None = Field(
+        None, min_length=1, description="The hub's branch, tag or commit. By default, main."
+    )
+    served_model_name: str | None = Field(
+        None, min_length=1, description="The model's name in the API. By default, MODEL."
+    )
     device: Literal["auto", "cpu", "gpu"] = Field(
         "auto", description="Where to compute. auto uses GPUs where Ray sees them."
     )
@@ -116,6 +122,11 @@ class Settings(BaseSettings):
         "server that has no API key.",
     )
     allow_open_access: bool = Field(False, description="Listen beyond loopback without an API key.")
+    allowed_origins: str | None = Field(
+        None,
+        description="The web pages that may call the HTTP API, such as http://localhost:3000, "
+        "with commas between them. * allows any.",
+    )
     prefix_cache: bool = Field(True, description="Reuse the keys and values of repeated prefixes.")
     prefix_cache_gib: float | None = Field(
         None,
@@ -154,6 +165,9 @@ class Settings(BaseSettings):
     )
     max_running: int = Field(64, ge=1, le=65536, description="The most requests in one step.")
     max_waiting: int = Field(256, ge=0, le=65536, description="How many more requests may queue.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="info logs each request and each change to the pool."
+    )
     ray_address: str | None = Field(
         None, description="The Ray cluster to use. By default, moeray starts a private one."
     )
