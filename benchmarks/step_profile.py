@@ -121,7 +121,7 @@ def main():
     flags = {"grpc_port": 0, "http_port": 0} | ({"model": sys.argv[1]} if sys.argv[1:] else {})
     settings = load_settings(flags)
     plan, prose = plan_server(settings), prose_tokens(settings.model)
-    with hold_ports(settings) as ports, ray_runtime(None, ports):
+    with hold_ports(settings) as ports, ray_runtime(settings, ports):
         asyncio.run(run(plan, settings, prose))
 
 

@@ -1,5 +1,6 @@
 """A client for a running server, or for one that is started just for this command."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -8,6 +9,7 @@ import typer
 
 from moeray import Client
 from router_service.cli.terminal import announce
+from router_service.launch.logs import LEVEL_VARIABLE
 from router_service.launch.server import running_server
 from router_service.settings import load_settings
 
@@ -33,6 +35,7 @@ def connected(model: str | None, server: str | None) -> Iterator[Client]:
             yield client
         return
     private = {"host": "127.0.0.1", "grpc_port": 0, "http_port": 0}
-    settings = load_settings(private | ({"model": model} if model else {}))
+    quiet = {"log_level": os.environ.get(LEVEL_VARIABLE) or "warning"}
+    settings = load_settings(private | quiet | ({"model": model} if model else {}))
     with running_server(settings, announce) as running, running.client() as client:
         yield client

@@ -20,6 +20,7 @@ from platformdirs import user_cache_dir
 
 from moeray.errors import MoerayError, StartupError
 from router_service.api.request import MAX_MESSAGE_BYTES
+from router_service.launch.logs import PIPE_VARIABLE, relayed_to_stderr
 from router_service.launch.ports import Ports
 from router_service.launch.ray_workarounds import (
     PUBLIC_ADDRESS_VARIABLE,
@@ -27,7 +28,8 @@ from router_service.launch.ray_workarounds import (
     leave_out_monitors,
     silence_driver,
 )
-from router_service.launch.worker_setup import LIBRARY_VARIABLES, set_up_worker
+from router_service.launch.worker_setup import worker_variables
+from router_service.settings import Settings
 
 _OBJECT_STORE_BYTES = 1 << 30
 _LONGEST_TEMP_PATH = 24  # Ray puts sockets some 80 bytes deeper, and their paths end at 107
@@ -64,21 +66,27 @@ def serve_variables(ports: Ports) -> dict[str, str]:
 
 
 @contextmanager
-def ray_runtime(address: str | None, ports: Ports) -> Iterator[Path | None]:
+def ray_runtime(settings: Settings, ports: Ports) -> Iterator[Path | None]:
     """Connect to Ray, once in a process's life. Yields the folder of a private Ray's logs."""
-    variables = serve_variables(ports)
-    os.environ.update(variables)
-    options = {
-        "log_to_driver": False,
-        "logging_level": logging.CRITICAL,
-        "runtime_env": {
-            "env_vars": variables | LIBRARY_VARIABLES,
-            "worker_process_setup_hook": f"{set_up_worker.__module__}.{set_up_worker.__name__}",
-        },
-    }
-    with _cluster(address, options) if address else _private_ray(options) as logs:
-        silence_driver()
-        yield logs
+    os.environ.update(serve_variables(ports))
+    with _temporary_folder() as folder, relayed_to_stderr(folder) as pipe:
+        variables = serve_variables(ports) | worker_variables(settings.log_level)
+        options = {
+            "log_to_driver": False,
+            "logging_level": logging.CRITICAL,
+            "runtime_env": {"env_vars": variables | {PIPE_VARIABLE: str(pipe)}},
+        }
+        address = settings.ray_address
+        with _cluster(address, options) if address else _private_ray(folder, options) as logs:
+            silence_driver()
+            yield logs
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH else "/tmp"
+    with tempfile.TemporaryDirectory("", "moeray-", parent, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 @contextmanager
@@ -97,34 +105,32 @@ def _cluster(address: str, options: dict[str, Any]) -> Iterator[None]:
 
 
 @contextmanager
-def _private_ray(options: dict[str, Any]) -> Iterator[Path]:
-    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH else "/tmp"
-    with tempfile.TemporaryDirectory("", "moeray-", parent, ignore_cleanup_errors=True) as home:
-        logs = Path(home, "session_latest", "logs")
-        keep_ray_private(Path(home))
-        import ray
+def _private_ray(home: Path, options: dict[str, Any]) -> Iterator[Path]:
+    logs = home / "session_latest" / "logs"
+    keep_ray_private(home)
+    import ray
 
-        leave_out_monitors()
-        try:
-            ray.init(
-                "local",
-                include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                _temp_dir=home,
-                **options,
-            )
-            yield logs
-        except Exception as error:
-            if type(error) is MoerayError or not isinstance(error, MoerayError):  # cause unknown
-                error.add_note(f"The logs are kept in {_keep(logs)}.")
-            raise
-        finally:
-            processes = psutil.Process().children(recursive=True)
-            ray.shutdown()
-            for process in processes:  # workers outlive their raylet by a moment
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            _wait_for(processes)
+    leave_out_monitors()
+    try:
+        ray.init(
+            "local",
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _temp_dir=str(home),
+            **options,
+        )
+        yield logs
+    except Exception as error:
+        if type(error) is MoerayError or not isinstance(error, MoerayError):  # cause unknown
+            error.add_note(f"The logs are kept in {_keep(logs)}.")
+        raise
+    finally:
+        processes = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        for process in processes:  # workers outlive their raylet by a moment
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        _wait_for(processes)
 
 
 def keep_ray_private(home: Path) -> None:

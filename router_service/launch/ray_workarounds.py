@@ -6,17 +6,20 @@ from typing import Any
 
 PUBLIC_ADDRESS_VARIABLE = "MOERAY_INTERNAL_GRPC_ADDRESS"
 CONTROLLER_VARIABLE = "MOERAY_INTERNAL_CONTROLLER"
+# Ray turns `worker_process_setup_hook` into this for a job, but ignores it in an actor's options.
+SETUP_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 
 
 def narrow_grpc_addresses() -> None:
     """Serve binds its gRPC servers to every interface.
 
     The public port goes to the user's host instead, and Serve's own ports to the node's address.
+    Behind a Serve config's proxy, no port of a router is the public one.
     """
     import ray
     from grpc.aio._server import Server
 
-    public_host, _, public_port = os.environ[PUBLIC_ADDRESS_VARIABLE].rpartition(":")
+    public_host, _, public_port = os.environ.get(PUBLIC_ADDRESS_VARIABLE, "").rpartition(":")
     add_port = Server.add_insecure_port
 
     def add_narrow_port(server: Any, address: str) -> int:

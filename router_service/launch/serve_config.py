@@ -21,7 +21,7 @@ from moeray.errors import MoerayError, StartupError
 from router_service.api.access import secured
 from router_service.deployment import build_application, router_place
 from router_service.launch.application import count_devices
-from router_service.launch.worker_setup import LIBRARY_VARIABLES
+from router_service.launch.worker_setup import worker_variables
 from router_service.plan import Plan
 from router_service.settings import ClusterSettings, Settings, load_cluster_settings
 
@@ -47,7 +47,7 @@ def build(arguments: dict[str, Any]) -> serve.Application:
         plan,
         settings,
         on_head,
-        LIBRARY_VARIABLES,  # the owner inherits them, and through it the whole pool
+        worker_variables(settings.log_level),  # the owner inherits them, and the pool from it
         deployment_actors=[owner],
         health_check_timeout_s=10,  # Serve gives up on a silent router after three of these
         graceful_shutdown_timeout_s=settings.shutdown_timeout,

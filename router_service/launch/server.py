@@ -14,6 +14,7 @@ import psutil
 from moeray import Client
 from moeray.errors import MoerayError, StartupError
 from router_service.api.access import secured
+from router_service.launch.logs import configure_logging
 from router_service.launch.ports import Ports, hold_ports
 from router_service.launch.ray_runtime import ray_runtime
 from router_service.launch.signals import (
@@ -50,6 +51,7 @@ class Running:
 @contextmanager
 def running_server(settings: Settings, announce: Callable[[str], None]) -> Iterator[Running]:
     """Serve for the length of the block. `announce` is told of each stage of the start."""
+    configure_logging(settings.log_level)
     collect_garbage_rarely()
     interrupt_on_stop_signals()
     with ExitStack() as stack:
@@ -58,7 +60,7 @@ def running_server(settings: Settings, announce: Callable[[str], None]) -> Itera
         with _planning(settings) as wait_for_plan:
             announce(f"Starting Ray and checking {settings.model}")
             with despite_rays_handler():
-                logs = stack.enter_context(ray_runtime(settings.ray_address, ports))
+                logs = stack.enter_context(ray_runtime(settings, ports))
             # This needs Ray's variables set.
             from router_service.launch.application import count_devices, deployed
 

@@ -1,8 +1,11 @@
 """What each of Ray's workers does first. This module must stay quick to import."""
 
 import gc
+import os
 
+from router_service.launch.logs import LEVEL_VARIABLE, PIPE_VARIABLE, configure_logging
 from router_service.launch.ray_workarounds import (
+    SETUP_HOOK_VARIABLE,
     leave_out_proxy,
     narrow_grpc_addresses,
     reuse_http_addresses,
@@ -22,7 +25,16 @@ LIBRARY_VARIABLES = {
 }
 
 
+def worker_variables(log_level: str) -> dict[str, str]:
+    """The environment of the router and the pool, however they are deployed."""
+    return LIBRARY_VARIABLES | {
+        SETUP_HOOK_VARIABLE: f"{__name__}.{set_up_worker.__name__}",
+        LEVEL_VARIABLE: log_level,
+    }
+
+
 def set_up_worker() -> None:
+    configure_logging(os.environ[LEVEL_VARIABLE], os.environ.get(PIPE_VARIABLE))
     collect_garbage_rarely()
     narrow_grpc_addresses()
     reuse_http_addresses()

@@ -84,4 +84,4 @@ def test_sigterm_lets_running_requests_finish_and_refuses_new_ones(server):
             client.generate("a", max_tokens=1)
         assert not rest.done()
         assert len(rest.result()) == 2999
-    assert (server.process.communicate(timeout=60)[0], server.process.returncode) == ("", 0)
+    assert (server.wait(), server.process.returncode) == ("", 0)

@@ -96,7 +96,7 @@ def test_the_command_ends_when_its_ray_does_and_keeps_the_logs(checkpoints, tmp_
         assert len(server.client.generate("Hi" * 50, max_tokens=9, ignore_eos=True).token_ids) == 9
         processes = server.processes()
         next(process for process in processes if process.name() == "raylet").kill()
-        printed = server.process.communicate(timeout=60)[0]
+        printed = server.wait()
     assert (server.process.returncode, list(filter(is_alive, processes))) == (1, [])
     assert "has ended, and the server with it" in printed
     assert (tmp_path / "moeray/logs-of-last-failure/raylet.out").exists()

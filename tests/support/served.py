@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,10 +20,37 @@ _SCRIPT = Path(sys.executable).with_name("moeray")
 MOERAY = [str(_SCRIPT)] if _SCRIPT.exists() else [sys.executable, "-m", "router_service"]
 FREE_PORTS = ["--grpc-port", "0", "--http-port", "0"]
 
+# A line of the log, with any traceback that belongs to it.
+_RECORD = re.compile(r"^[\d-]{10} [\d:.]{12} [A-Z]+ .*\n(?:  .*\n)*", re.M)
+
 
 def moeray(*arguments, **options):
     command = [*MOERAY, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+class Output:
+    """Reads a process's output all the time, so that its pipe never fills."""
+
+    def __init__(self, stream):
+        self.text = ""
+        self._reader = threading.Thread(target=self._read, args=(stream,), daemon=True)
+        self._reader.start()
+
+    @property
+    def has_ended(self):
+        return not self._reader.is_alive()
+
+    def _read(self, stream):
+        with stream:
+            for line in stream:
+                self.text += line
+
+    def log(self):
+        return "".join(_RECORD.findall(self.text))
+
+    def besides_log(self):
+        return _RECORD.sub("", self.text)
 
 
 @dataclass
@@ -33,6 +61,7 @@ class Server:
     client: Client
     http: httpx.Client
     banner: str
+    output: Output
 
     def processes(self):
         root = psutil.Process(self.process.pid)
@@ -46,10 +75,19 @@ class Server:
             for sample in family.samples
         }
 
+    def log(self):
+        """The log so far, as one text. A line comes a moment after its event: `wait_until` it."""
+        return self.output.log()
+
     def stop(self, number=signal.SIGTERM):
-        """Returns what it printed after it was ready."""
         self.process.send_signal(number)
-        return self.process.communicate(timeout=60)[0]
+        return self.wait()
+
+    def wait(self):
+        """Waits for its end. Returns what it printed after it was ready, besides its log."""
+        self.process.wait(timeout=60)
+        wait_until(lambda: self.output.has_ended)
+        return self.output.besides_log().removeprefix(self.banner)
 
 
 @contextmanager
@@ -59,21 +97,20 @@ def serving(model, *flags, **options):
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     )
     try:
-        printed = ""
-        while "/metrics" not in printed:
-            line = process.stdout.readline()
-            assert line, f"The server did not start:\n{printed}"
-            printed += line
+        output = Output(process.stdout)
+        wait_until(lambda: "/metrics" in output.besides_log() or output.has_ended, 600)
+        printed = "".join(output.besides_log().partition("/metrics\n")[:2])
+        assert "/metrics" in printed, f"The server did not start:\n{output.text}"
         address, url = (re.search(rf"{name} +(\S+)", printed)[1] for name in ("gRPC", "HTTP"))
         with (
             Client(address, timeout=300) as client,
-            httpx.Client(base_url=url, timeout=120) as http,
+            httpx.Client(base_url=url, timeout=120, trust_env=False) as http,
         ):
-            yield Server(process, address, url, client, http, printed)
+            yield Server(process, address, url, client, http, printed, output)
     finally:
         if process.poll() is None:
             process.terminate()
-            process.communicate(timeout=60)
+            process.wait(timeout=60)
 
 
 def wait_until(condition, seconds=30):
