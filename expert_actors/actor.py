@@ -12,7 +12,8 @@ import ray
 from expert_actors.background import gently
 from expert_actors.placement.measures import Experts
 from expert_actors.pool.ledger import Ledger
-from expert_actors.table import Host, Offer, ServedModel, StoreAddress
+from expert_actors.progress import Progress
+from expert_actors.table import Heartbeat, Host, Offer, ServedModel, StoreAddress
 from moeray.machine import total_memory, usable_cores
 
 if TYPE_CHECKING:
@@ -36,20 +37,21 @@ class ExpertActor:
         self._on_gpu = on_gpu
         self._shard: Shard
         self._threads = 1
-        self._abandoned = ""
+        self._abandoned: set[str] = set()  # tickets of loads
+        self._progress = Progress()
         os.environ["NUMBA_NUM_THREADS"] = str(usable_cores())
         threading.Thread(target=_end_with_supervisor, args=(namespace,), daemon=True).start()
 
     @ray.method(concurrency_group="pings")
-    def ping(self) -> tuple[int, float]:
-        """The work done so far, and the seconds that it took."""
+    def ping(self) -> Heartbeat:
         shard = getattr(self, "_shard", None)
-        return (shard.work, shard.busy_seconds) if shard else (0, 0.0)
+        work, busy_seconds = (shard.work, shard.busy_seconds) if shard else (0, 0.0)
+        return Heartbeat(work, busy_seconds, self._progress.read())
 
     @ray.method(concurrency_group="pings")
     def abandon(self, ticket: str) -> None:
         """Cut a load short, so that a repair does not queue behind it."""
-        self._abandoned = ticket
+        self._abandoned.add(ticket)
 
     @_order
     def host(self) -> Host:
@@ -60,6 +62,7 @@ class ExpertActor:
     def prepare(self, urgent: bool) -> None:
         """The slow part of a start. It fetches the whole checkpoint, so that no repair has to."""
 
+        @self._progress.starting(self._model.files)
         def work() -> None:
             from expert_actors.shard import warm_up
             from moeray.kernels.choose import cpu_backend, gpu_backend
@@ -88,10 +91,17 @@ class ExpertActor:
 
     @_order
     def load(self, experts: Experts, version: int, urgent: bool, ticket: str) -> None:
-        def work() -> None:
-            self._shard.load(self._folder, experts, version, lambda: self._abandoned == ticket)
+        def is_abandoned() -> bool:
+            self._progress.experts_read += 1  # the shard asks this once for each expert
+            return ticket in self._abandoned
 
-        work() if urgent else gently(work)
+        def work() -> None:
+            self._shard.load(self._folder, experts, version, is_abandoned)
+
+        try:
+            work() if urgent else gently(work)
+        finally:
+            self._abandoned.discard(ticket)
 
     @_order
     def hold(self, experts: Experts, threads: int) -> None:

@@ -56,6 +56,7 @@ class PoolSettings:
     rebalance_interval: float
     min_actors: int | None
     max_actors: int | None
+    failover_timeout: float
     routers: int = 1
     router_gpu_bytes: int = 0  # what a router takes of the GPU that it shares with actors
     namespace: str = field(default_factory=lambda: f"moeray-{secrets.token_hex(4)}")  # Ray's
@@ -87,6 +88,15 @@ class Offer:
     doorbell: str  # the socket for shared-memory links
     store: StoreAddress
     gpu_memory: int = 0
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """An actor's answer to a ping."""
+
+    work: int  # done so far
+    busy_seconds: float  # which that took
+    progress: int  # changes for as long as a start or a load moves on
 
 
 @dataclass(frozen=True)

@@ -228,7 +228,8 @@ class Roster:
                     waits = actor.place.gpu_share and not actor.host
                     hint = " Other work on the cluster may hold its GPU." if waits else ""
                     raise MoerayError(f"Actor {actor.id} was silent for {actor.silence:g} s.{hint}")
-            actor.totals, actor.silence = pulse.result(), 0.0
+            heartbeat = pulse.result()
+            actor.totals, actor.silence = (heartbeat.work, heartbeat.busy_seconds), 0.0
             await asyncio.sleep(_PULSE_SECONDS)
 
 
