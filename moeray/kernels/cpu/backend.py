@@ -14,6 +14,7 @@ from moeray.kernels.cpu.gating import choose_experts
 from moeray.kernels.cpu.int8 import quantise
 from moeray.kernels.cpu.matrices import Bank, Layout, Matrix, SlotLayout, pack_matrices
 from moeray.kernels.cpu.panels import PANEL
+from moeray.kernels.cpu.rounding import platform_suffix
 from moeray.kernels.cpu.rows import (
     add_and_norm,
     convert,
@@ -55,6 +56,7 @@ class CpuBackend:
         vnni = has_vnni() if dot_products is None else dot_products
         self.name = "cpu/avx512-bf16" if paired else "cpu/portable"
         self.name += "+vnni" if quantize and vnni else ""
+        self.name += platform_suffix()
         self.dtype = dtype
         self._int8 = quantize == "int8"
         self._threads = threads

@@ -1,6 +1,5 @@
 """Presents the Triton kernels as a `Backend`: it owns their scratch memory and launches them."""
 
-import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +11,14 @@ from torch import Tensor
 
 from moeray.formats import INT8_SIGNS, ExpertWeights, Weight, int8_width
 from moeray.kernels.cpu.int8 import quantise
+from moeray.kernels.cpu.rounding import platform_suffix
 from moeray.kernels.devices import Device, Gpu, as_tensor
 from moeray.kernels.interface import NO_WINDOW, Groups, Indices, Paging, Rows, SpanNorm
 from moeray.kernels.replays import Replays, Work
 from moeray.kernels.slots import PlainSlots
 from moeray.kernels.triton import gating
 from moeray.kernels.triton.attention import flatten, paged_attention, rotate_and_store
+from moeray.kernels.triton.disk_cache import use_checked_cache
 from moeray.kernels.triton.interpreter import INTERPRETED, launch
 from moeray.kernels.triton.matrices import Bank, Cache, Gate, Matrix, pack_matrix
 from moeray.kernels.triton.product import product
@@ -30,7 +31,6 @@ from moeray.kernels.triton.rows import (
     weighted_sum,
 )
 from moeray.kernels.triton.tiles import HEIGHTS, block, height_for, pieces, product_tile
-from moeray.machine import kernel_cache
 from moeray.spec import INT8_BLOCK, Activation, AttentionSpec, ExpertSpec, GateSpec
 
 
@@ -47,7 +47,7 @@ class Target:
     def present(cls) -> "Target":
         if INTERPRETED:
             return cls("interpreter", Device(), 227 << 10)
-        os.environ.setdefault("TRITON_CACHE_DIR", str(kernel_cache() / "triton"))
+        use_checked_cache()
         major, minor = torch.cuda.get_device_capability()
         properties = triton.runtime.driver.active.utils.get_device_properties(0)
         return cls(f"sm_{major}{minor}", Gpu(), properties["max_shared_mem"])
@@ -59,7 +59,8 @@ class TritonBackend:
     def __init__(
         self, dtype: torch.dtype, target: Target, graphs: Replays | None = None, int8: bool = False
     ) -> None:
-        self.name = f"triton/{target.name}"
+        # The host's CPU quantises the weights, makes the rotary tables and samples.
+        self.name = f"triton/{target.name}{platform_suffix()}"
         self.dtype = dtype
         self.device = target.device
         self.warm_up_rows: tuple[int, ...] = () if INTERPRETED else HEIGHTS
