@@ -1,10 +1,11 @@
 import os
 from functools import cache
 
-from router_service.launch.worker_setup import LIBRARY_VARIABLES
+from router_service.launch.worker_setup import LIBRARY_VARIABLES, RAY_VARIABLES
 
 # Before torch loads: the tests run a router and its shards on the same cores.
 os.environ |= {name: LIBRARY_VARIABLES[name] for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}
+os.environ |= RAY_VARIABLES  # above all, no test starts a stock Ray by accident
 os.environ["MOERAY_DEVICE"] = "cpu"  # unless a test asks for GPUs
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 

@@ -1,7 +1,6 @@
 """What can be checked of `cluster/` without a cloud, Kubernetes or Docker."""
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from moeray.errors import StartupError
 from router_service.api.request import MAX_MESSAGE_BYTES
 from router_service.api.servicers import SERVICERS
 from router_service.settings import load_cluster_settings
+from tests.support.requirements import require_programs
 
 pytestmark = pytest.mark.slow
 
@@ -83,8 +83,8 @@ def test_the_image_is_built_from_the_files_that_the_launcher_installs():
     assert {"cluster", *" ".join(copies).split()} == {*read("local.yaml")["file_mounts"].values()}
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus")
 def test_the_alerts_pass_their_unit_tests_and_each_has_advice():
+    require_programs("promtool")
     command = "promtool", "test", "rules", "alerts.test.yaml"
     subprocess.run(command, cwd=ROOT / "cluster/monitoring", check=True)
     (group,) = read("monitoring/alerts.yaml")["groups"]

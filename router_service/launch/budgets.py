@@ -10,6 +10,12 @@ _RAY_BYTES = 3 * GIB // 4
 _CUDA_BYTES = 2 * GIB  # the contexts and scratch memory of a router and two actors
 
 
+def require_memory_to_start(settings: Settings) -> None:
+    """Ray starts before the model's needs are known, and would fail in a way of its own."""
+    if settings.ray_address is None:
+        require_memory(_RAY_BYTES + 2 * PROCESS_BYTES, "Ray, the router and an actor alone")
+
+
 def cache_on_host(model: ServedModel, settings: Settings, pool: PoolSettings) -> int:
     """On a cluster, only the router is known to be on this node. Actors check for themselves."""
     needed = model.router_bytes + PROCESS_BYTES

@@ -2,9 +2,12 @@
 
 import errno
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from ipaddress import ip_address
+
+import psutil
 
 from moeray.errors import StartupError
 from router_service.settings import Settings
@@ -40,6 +43,29 @@ def hold_ports(settings: Settings) -> Iterator[Ports]:
     ):
         host, grpc_port, *_ = grpc.getsockname()
         yield Ports(host, grpc_port, http.getsockname()[1])
+
+
+def check_listeners(ports: Ports, processes: Collection[int]) -> None:
+    """Refuses to serve if a socket is open to more addresses than the user asked for.
+
+    Keeping Ray and Serve off the network rests on their internals, so the result is checked. Our
+    two ports must be on the chosen host, and any other port of `processes` on loopback.
+    """
+    host = ip_address(ports.host)
+    for connection in psutil.net_connections("tcp"):
+        if connection.status != psutil.CONN_LISTEN or not connection.laddr:
+            continue
+        ip, port = connection.laddr
+        address = ip_address(ip.removeprefix("::ffff:"))
+        if port in (ports.grpc, ports.http):
+            is_exposed = address.is_unspecified and not host.is_unspecified
+        else:
+            is_exposed = connection.pid in processes and not address.is_loopback
+        if is_exposed:
+            raise StartupError(
+                f"Ray listens on {address}, port {port}, which would open the server to other "
+                "machines. Install the versions in constraints.txt."
+            )
 
 
 def _bind(host: str, port: int, flag: str) -> socket.socket:

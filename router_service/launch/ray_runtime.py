@@ -19,16 +19,20 @@ import psutil
 from platformdirs import user_cache_dir
 
 from moeray.errors import MoerayError, StartupError
+from moeray.machine import total_memory
 from router_service.api.request import MAX_MESSAGE_BYTES
 from router_service.launch.logs import PIPE_VARIABLE, relayed_to_stderr
 from router_service.launch.ports import Ports
 from router_service.launch.ray_workarounds import (
     PUBLIC_ADDRESS_VARIABLE,
+    end_daemons_at_once,
     hide_command_line,
     leave_out_monitors,
+    quoted_interpreter,
     silence_driver,
 )
-from router_service.launch.worker_setup import worker_variables
+from router_service.launch.signals import STOP_FILE_VARIABLE, stop_signals_blocked
+from router_service.launch.worker_setup import RAY_VARIABLES, worker_variables
 from router_service.settings import Settings
 
 _OBJECT_STORE_BYTES = 1 << 30
@@ -68,13 +72,14 @@ def serve_variables(ports: Ports) -> dict[str, str]:
 @contextmanager
 def ray_runtime(settings: Settings, ports: Ports) -> Iterator[Path | None]:
     """Connect to Ray, once in a process's life. Yields the folder of a private Ray's logs."""
-    os.environ.update(serve_variables(ports))
+    os.environ.update(serve_variables(ports) | RAY_VARIABLES)
     with _temporary_folder() as folder, relayed_to_stderr(folder) as pipe:
         variables = serve_variables(ports) | worker_variables(settings.log_level)
+        variables[PIPE_VARIABLE] = str(pipe)
         options = {
             "log_to_driver": False,
             "logging_level": logging.CRITICAL,
-            "runtime_env": {"env_vars": variables | {PIPE_VARIABLE: str(pipe)}},
+            "runtime_env": {"env_vars": variables, **quoted_interpreter()},
         }
         address = settings.ray_address
         with _cluster(address, options) if address else _private_ray(folder, options) as logs:
@@ -108,21 +113,18 @@ def _cluster(address: str, options: dict[str, Any]) -> Iterator[None]:
 def _private_ray(home: Path, options: dict[str, Any]) -> Iterator[Path]:
     logs = home / "session_latest" / "logs"
     keep_ray_private(home)
+    os.environ[STOP_FILE_VARIABLE] = str(home / "stopping")
     import ray
 
     leave_out_monitors()
+    end_daemons_at_once()
     try:
-        ray.init(
-            "local",
-            include_dashboard=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            _temp_dir=str(home),
-            **options,
-        )
+        _start(home, options)
         yield logs
     except Exception as error:
         if type(error) is MoerayError or not isinstance(error, MoerayError):  # cause unknown
-            error.add_note(f"The logs are kept in {_keep(logs)}.")
+            with suppress(OSError):  # there are none yet, or there is no room for them
+                error.add_note(f"The logs are kept in {_keep(logs)}.")
         raise
     finally:
         processes = psutil.Process().children(recursive=True)
@@ -133,13 +135,31 @@ def _private_ray(home: Path, options: dict[str, Any]) -> Iterator[Path]:
         _wait_for(processes)
 
 
+def _start(home: Path, options: dict[str, Any]) -> None:
+    import ray
+
+    try:
+        with stop_signals_blocked():
+            ray.init(
+                "local",
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                # Ray would count the whole store as used, and refuse to start in what is left.
+                _memory=total_memory(),
+                _temp_dir=str(home),
+                **options,
+            )
+    except Exception as error:
+        raise MoerayError(f"Ray did not start: {error}") from None
+
+
 def keep_ray_private(home: Path) -> None:
     """Ray asks cloud metadata services where it is, unless a file in its home says so."""
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     (home / "token").write_text(secrets.token_hex(32))
     os.environ.pop("RAY_AUTH_TOKEN", None)
     os.environ.update(
-        _PRIVATE,
+        _PRIVATE | RAY_VARIABLES,
         RAY_AUTH_TOKEN_PATH=str(home / "token"),
         # These have defaults under the real home.
         XDG_CACHE_HOME=user_cache_dir(),
@@ -149,11 +169,15 @@ def keep_ray_private(home: Path) -> None:
 
 
 def _keep(logs: Path) -> Path:
+    """Copies them to the user's cache, or to a temporary folder if that cannot be written."""
+    logs = logs.resolve(strict=True)
     kept = Path(user_cache_dir("moeray"), "logs-of-last-failure")
     shutil.rmtree(kept, ignore_errors=True)
-    with suppress(OSError):
-        shutil.copytree(logs, kept)
-    return kept
+    try:
+        kept.mkdir(0o700, parents=True)
+    except OSError:
+        kept = Path(tempfile.mkdtemp(prefix="moeray-logs-"))
+    return Path(shutil.copytree(logs, kept, dirs_exist_ok=True))
 
 
 def _wait_for(processes: list[psutil.Process]) -> None:

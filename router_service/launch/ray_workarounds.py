@@ -1,7 +1,9 @@
 """What Ray has no option for. tests/served fails without any one of these."""
 
 import os
+import shlex
 import socket
+import sys
 from typing import Any
 
 PUBLIC_ADDRESS_VARIABLE = "MOERAY_INTERNAL_GRPC_ADDRESS"
@@ -23,11 +25,11 @@ def narrow_grpc_addresses() -> None:
     add_port = Server.add_insecure_port
 
     def add_narrow_port(server: Any, address: str) -> int:
-        host, _, port = address.rpartition(":")
-        if host == "[::]":
-            node = ray.util.get_node_ip_address()
-            host = public_host if port == public_port else f"[{node}]" if ":" in node else node
-        return int(add_port(server, f"{host}:{port}"))
+        _, _, port = address.rpartition(":")
+        if port == public_port:
+            return int(add_port(server, f"{public_host}:{port}"))
+        node = ray.util.get_node_ip_address()
+        return int(add_port(server, f"[{node}]:{port}" if ":" in node else f"{node}:{port}"))
 
     Server.add_insecure_port = add_narrow_port  # type: ignore[assignment, method-assign]
 
@@ -42,6 +44,15 @@ def reuse_http_addresses() -> None:
         bind(listener, address)
 
     socket.socket.bind = bind_reusing  # type: ignore[assignment, method-assign]
+
+
+def quoted_interpreter() -> dict[str, str]:
+    """Fields for a `runtime_env`. Ray starts each worker by a shell, with Python's path unquoted.
+
+    An ordinary path is left out, because a cluster's other nodes may have Python elsewhere.
+    """
+    quoted = shlex.quote(sys.executable)
+    return {} if quoted == sys.executable else {"py_executable": quoted}
 
 
 def hide_command_line() -> None:
@@ -67,6 +78,18 @@ def leave_out_monitors() -> None:
 
     for name in "start_monitor", "start_api_server", "start_log_monitor":
         setattr(Node, name, lambda *_, **__: None)
+
+
+def end_daemons_at_once() -> None:
+    """`ray.shutdown` would wait a second for each to obey SIGTERM, which ours have blocked."""
+    from ray._private.node import Node
+
+    kill = Node.kill_all_processes
+
+    def kill_at_once(node: Node, **options: bool) -> None:
+        kill(node, **options | {"allow_graceful": False})
+
+    Node.kill_all_processes = kill_at_once  # type: ignore[assignment, method-assign]
 
 
 def leave_out_proxy() -> None:

@@ -1,6 +1,7 @@
 """Brings a whole server up, and takes it down again."""
 
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,14 +15,16 @@ import psutil
 from moeray import Client
 from moeray.errors import MoerayError, StartupError
 from router_service.api.access import secured
+from router_service.launch.budgets import require_memory_to_start
 from router_service.launch.logs import configure_logging
-from router_service.launch.ports import Ports, hold_ports
+from router_service.launch.ports import Ports, check_listeners, hold_ports
 from router_service.launch.ray_runtime import ray_runtime
 from router_service.launch.signals import (
     Terminated,
     despite_rays_handler,
     ignore_stop_signals,
     interrupt_on_stop_signals,
+    tell_workers_of_stop,
 )
 from router_service.launch.worker_setup import collect_garbage_rarely
 from router_service.plan import Devices, Plan
@@ -57,6 +60,7 @@ def running_server(settings: Settings, announce: Callable[[str], None]) -> Itera
     with ExitStack() as stack:
         ports = stack.enter_context(hold_ports(settings))
         settings = secured(settings, ports.host)
+        require_memory_to_start(settings)
         with _planning(settings) as wait_for_plan:
             announce(f"Starting Ray and checking {settings.model}")
             with despite_rays_handler():
@@ -70,12 +74,18 @@ def running_server(settings: Settings, announce: Callable[[str], None]) -> Itera
         announce("Loading the weights (a first start also compiles the kernels)")
         wind_down = stack.enter_context(deployed(plan, settings, ports))
         stack.callback(ignore_stop_signals)
+        check_listeners(ports, [] if settings.ray_address else _own_processes())
         try:
             yield Running(ports, logs, settings)
         except Terminated:
+            tell_workers_of_stop()
             interrupt_on_stop_signals()  # another signal cuts the wait short
             wind_down()
             raise
+
+
+def _own_processes() -> list[int]:
+    return [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
 
 
 @contextmanager

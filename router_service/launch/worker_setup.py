@@ -10,6 +10,15 @@ from router_service.launch.ray_workarounds import (
     narrow_grpc_addresses,
     reuse_http_addresses,
 )
+from router_service.launch.signals import end_worker_on_lone_sigterm
+
+# For every process that uses Ray, which reads them as it is imported.
+RAY_VARIABLES = {
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call without a connection would start a stock Ray
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` it would upload the current folder
+    # gRPC reads this before `https_proxy` and `http_proxy`, which stay for downloads from the hub.
+    "grpc_proxy": "",
+}
 
 # The libraries read these as they load.
 LIBRARY_VARIABLES = {
@@ -27,7 +36,9 @@ LIBRARY_VARIABLES = {
 
 def worker_variables(log_level: str) -> dict[str, str]:
     """The environment of the router and the pool, however they are deployed."""
-    return LIBRARY_VARIABLES | {
+    return {
+        **RAY_VARIABLES,
+        **LIBRARY_VARIABLES,
         SETUP_HOOK_VARIABLE: f"{__name__}.{set_up_worker.__name__}",
         LEVEL_VARIABLE: log_level,
     }
@@ -35,6 +46,7 @@ def worker_variables(log_level: str) -> dict[str, str]:
 
 def set_up_worker() -> None:
     configure_logging(os.environ[LEVEL_VARIABLE], os.environ.get(PIPE_VARIABLE))
+    end_worker_on_lone_sigterm()
     collect_garbage_rarely()
     narrow_grpc_addresses()
     reuse_http_addresses()

@@ -18,7 +18,7 @@ import pytest
 import yaml
 
 from moeray import Client, MoerayError, Unauthenticated
-from tests.support.hosts import CHECKOUT, Network, why_no_hosts, write_program
+from tests.support.hosts import CHECKOUT, Network, require_hosts, write_program
 from tests.support.local import bits, local_server
 from tests.support.requests import REQUESTS
 from tests.support.served import wait_until
@@ -115,8 +115,7 @@ def edit(path, **changes):
 
 @pytest.fixture(scope="module")
 def cluster(folder):
-    if reason := why_no_hosts():
-        pytest.skip(reason)
+    require_hosts()
     with tempfile.TemporaryDirectory(dir="/var/tmp") as root:
         model = os.environ.get("MOERAY_TEST_MODEL") or shutil.copytree(folder, Path(root, "model"))
         with local_server(model) as alone:

@@ -5,7 +5,6 @@ A host's first process reads a pipe from this one, so it ends when the test does
 
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -17,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from moeray.machine import kernel_cache
+from tests.support.requirements import require, require_programs
 from tests.support.served import is_alive
 
 CHECKOUT = Path(__file__).parents[2]
@@ -40,11 +40,10 @@ exit  # or cat would take the place of this shell, which reaps orphans
 """
 
 
-def why_no_hosts():
-    if missing := [p for p in (SSHD, "ssh", "rsync", "ip", "nsenter") if not shutil.which(p)]:
-        return f"needs {missing[0]}"
+def require_hosts():
+    require_programs(SSHD, "ssh", "rsync", "ip", "nsenter", "pgrep")
     trial = subprocess.run([*UNSHARE, "ip", "link", "add", "type", "bridge"], capture_output=True)
-    return "needs the right to make namespaces" if trial.returncode else None
+    require(trial.returncode == 0, "the right to make namespaces")
 
 
 @dataclass

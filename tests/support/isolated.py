@@ -19,10 +19,6 @@ UNSHARE = "unshare", "--map-root-user", "--net"
 _SIOCSIFFLAGS, _PR_SET_CHILD_SUBREAPER = 0x8914, 36
 
 
-def can_isolate():
-    return subprocess.run([*UNSHARE, "true"]).returncode == 0
-
-
 def run_isolated(*command, **options):
     arguments = [*UNSHARE, sys.executable, "-P", __file__, *map(str, command)]
     return json.loads(subprocess.check_output(arguments, **options))

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
-import pytest
+
+from tests.support.requirements import require_programs
 
 MONITORING = Path(__file__).parents[2] / "cluster/monitoring"
 DASHBOARD = MONITORING / "grafana/dashboards/moeray.json"
@@ -16,8 +17,7 @@ DASHBOARD = MONITORING / "grafana/dashboards/moeray.json"
 @contextmanager
 def running_prometheus(folder, server_url, api_key="none"):
     """Yields its URL."""
-    if not shutil.which("prometheus"):
-        pytest.skip("needs Prometheus")
+    require_programs("prometheus")
     config = (MONITORING / "prometheus.yaml").read_text().replace("15s", "200ms")
     (folder / "prometheus.yml").write_text(config.replace("http://127.0.0.1:8000", server_url))
     (folder / "api_key").write_text(api_key)

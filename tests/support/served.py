@@ -91,8 +91,8 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, **options):
-    command = [*MOERAY, "serve", str(model), *FREE_PORTS, *map(str, flags)]
+def serving(model, *flags, program=MOERAY, **options):
+    command = [*program, "serve", str(model), *FREE_PORTS, *map(str, flags)]
     process = subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     )
