@@ -7,4 +7,5 @@ def describe(error: ValidationError) -> str:
     """The first thing that is wrong, by the name of its field."""
     problem = error.errors(include_input=False, include_url=False)[0]
     place = ".".join(str(part)[:60] for part in problem["loc"])
-    return f"{place}: {problem['msg']}." if place else f"{problem['msg']}."
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{place}: {message}." if place else f"{message}."

@@ -172,6 +172,12 @@ class Settings(BaseSettings):
         None, description="The Ray cluster to use. By default, moeray starts a private one."
     )
 
+    @property
+    def origins(self) -> list[str]:
+        """`allowed_origins`, as browsers write them."""
+        given = (self.allowed_origins or "").replace(",", " ").split()
+        return [origin.lower().rstrip("/") for origin in given]
+
     def pool(self, gpus: int, nodes: int = 1) -> PoolSettings:
         devices = max(gpus or nodes, 2) + self.cpu_actors
         usual = max(devices, self.expert_replicas, self.min_actors or 1)
@@ -190,6 +196,8 @@ class Settings(BaseSettings):
             raise ValueError("the gRPC and HTTP ports must differ")
         if self.api_key and self.api_key == self.admin_key:
             raise ValueError("admin_key must differ from api_key")
+        if not all(re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*]+", o) for o in self.origins):
+            raise ValueError("allowed_origins must be * or such as http://localhost:3000")
         if self.expert_replicas > most:
             raise ValueError("expert_replicas cannot be more than expert_actors")
         if not (self.min_actors or 1) <= most <= (self.max_actors or MOST_ACTORS):
