@@ -9,7 +9,8 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from moeray.checkpoint.families import FAMILIES, TWIN_KEYS
-from moeray.checkpoint.files import LAYER_TYPE, read_json
+from moeray.checkpoint.files import LAYER_TYPE, QUANTISATION_FILES, read_json, read_json_if_any
+from moeray.checkpoint.rope import merge_rope_scaling
 from moeray.checkpoint.saved_layer import read_layer_spec
 from moeray.errors import StartupError
 from moeray.spec import FP8_BLOCK, Format, ModelSpec
@@ -19,6 +20,7 @@ _QUANTISATIONS: dict[Format, dict[str, list[Any]]] = {
     "fp8": {"fmt": ["e4m3"], "activation_scheme": ["dynamic"]},
     "mxfp4": {},
 }
+_OTHER_QUANTISATION_KEYS = "quantization", "compression_config"  # MLX's, and compressed-tensors'
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -34,8 +36,8 @@ def read_spec(folder: Path) -> ModelSpec:
         )
     try:
         format = _read_format(settings.pop("quantization_config", None) or {})
-        if settings.get("rope_scaling") is None:  # or it would erase some families' defaults
-            settings.pop("rope_scaling", None)
+        _refuse_other_quantisation(folder, settings)
+        settings = merge_rope_scaling(settings)
         spec = _describe(settings)
         for own, twin in TWIN_KEYS.get(family, {}).items():
             without = {key: value for key, value in settings.items() if key != own}
@@ -57,13 +59,34 @@ def read_end_tokens(folder: Path) -> frozenset[int]:
     """The tokens that end an answer."""
     tokens: set[int] = set()
     for path in folder / "config.json", folder / "generation_config.json":
-        if path.exists() and (ids := read_json(path).get("eos_token_id")) is not None:
-            tokens.update(ids if isinstance(ids, list) else [ids])
+        ids = read_json_if_any(path).get("eos_token_id")
+        listed = [] if ids is None else ids if isinstance(ids, list) else [ids]
+        if not all(type(token) is int for token in listed):
+            raise StartupError(f"{path} is not valid: eos_token_id, {ids!r}, must be token ids.")
+        tokens.update(listed)
     return frozenset(tokens)
 
 
 def _describe(settings: dict[str, Any]) -> ModelSpec:
     return FAMILIES[settings["model_type"]](AutoConfig.for_model(**copy.deepcopy(settings)))
+
+
+def _refuse_other_quantisation(folder: Path, settings: dict[str, Any]) -> None:
+    """Some quantisers write no quantization_config, and say what they did elsewhere."""
+    claims = {f"config.json's {key}": settings.get(key) for key in _OTHER_QUANTISATION_KEYS}
+    claims |= {name: read_json_if_any(folder / name) for name in QUANTISATION_FILES}
+    for place, claim in claims.items():
+        if not claim:
+            continue
+        details = claim.get("quantization", claim)  # ModelOpt nests them
+        named = (details.get(key) for key in ("quant_algo", "kv_cache_quant_algo", "quant_method"))
+        method = next(filter(None, named), None)
+        if method or "quant_algo" not in details:  # ModelOpt writes null for plain weights
+            raise StartupError(
+                f"The model is quantised{f' to {method}' if method else ''}, as {place} says, in "
+                f"a way that is not supported. Supported methods: {', '.join(_QUANTISATIONS)}, "
+                "in config.json's quantization_config."
+            )
 
 
 def _read_format(quantisation: dict[str, Any]) -> Format:

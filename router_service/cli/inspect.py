@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from moeray.checkpoint.files import HubError
+from moeray.checkpoint.hub import HubError
 from moeray.errors import StartupError
 from moeray.spec import DType, Quantize
 from router_service.cli.status import AsJson
@@ -24,6 +24,7 @@ def inspect(
             help="The memory for one actor's experts. The default is what an 80 GB GPU offers.",
         ),
     ] = "64GB",
+    revision: Annotated[str | None, typer.Option(help="As for 'moeray serve'.")] = None,
     dtype: Annotated[DType | None, typer.Option(help="As for 'moeray serve'.")] = None,
     quantize: Annotated[Quantize | None, typer.Option(help="As for 'moeray serve'.")] = None,
     as_json: AsJson = False,
@@ -35,7 +36,9 @@ def inspect(
         raise typer.BadParameter("--actor-memory must be a size such as 80GB or 24GiB.") from None
     from router_service.launch.needs import assess  # loads torch
 
-    settings = load_settings({"model": model, "dtype": dtype, "quantize": quantize})
+    settings = load_settings(
+        {"model": model, "revision": revision, "dtype": dtype, "quantize": quantize}
+    )
     try:
         needs = assess(settings, budget)
     except StartupError as error:

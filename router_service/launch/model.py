@@ -1,15 +1,21 @@
-"""Reads what a model is, and settles how it is to be computed."""
+"""Reads what a model is, settles how it is to be computed, and checks that it can be served."""
+
+from pathlib import Path
 
 from expert_actors.table import ServedModel
 from moeray.checkpoint.config import read_spec
-from moeray.checkpoint.files import ModelFiles
+from moeray.checkpoint.files import ModelFiles, read_json_if_any
+from moeray.checkpoint.layout import verify
+from moeray.checkpoint.tensors import Checkpoint
 from moeray.errors import StartupError
 from moeray.spec import Arithmetic
+from router_service.api.preparer import read_sampling_defaults
+from router_service.api.tokenizer import Tokenizer
 from router_service.settings import Settings
 
 
 def describe_model(settings: Settings) -> ServedModel:
-    files = ModelFiles.find(settings.model)
+    files = ModelFiles.find(settings.model, settings.revision)
     spec = read_spec(files.folder)
     if settings.quantize:
         if (format := spec.experts.format) != "plain":
@@ -21,3 +27,33 @@ def describe_model(settings: Settings) -> ServedModel:
         settings.dtype or spec.usual_dtype, settings.portable_kernels, settings.quantize
     )
     return ServedModel(files, spec, arithmetic, settings.step_tokens)
+
+
+def check_model(model: ServedModel, tensors: bool = True) -> None:
+    """Refuse a checkpoint that a router could not load, without downloading its weights.
+
+    `moeray serve` and `moeray inspect` both take their verdict from here.
+    """
+    files, spec = model.files, model.spec
+    if spec.saved_layer:
+        files.fetch()  # it is small, and the hub reads headers only from files of the usual names
+    else:
+        _check_tokenizer(files.folder)
+        read_sampling_defaults(files.folder)
+    if tensors:
+        verify(Checkpoint.outline(files), spec)
+
+
+def _check_tokenizer(folder: Path) -> None:
+    """One that names code of its own is served only if transformers can read it without."""
+    code = read_json_if_any(folder / "tokenizer_config.json").get("auto_map")
+    try:
+        if Tokenizer(folder).source is not None or not code:
+            return
+    except StartupError:
+        if not code:
+            raise
+    raise StartupError(
+        f"The tokenizer in {folder} needs remote code, as auto_map in tokenizer_config.json says, "
+        "and moeray runs none. It needs a tokenizer.json that transformers can read."
+    )

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from moeray.checkpoint.layout import verify
-from moeray.checkpoint.tensors import Checkpoint
-from router_service.launch.model import describe_model
+from router_service.launch.model import check_model, describe_model
 from router_service.settings import Settings
 
 _WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth", ".gguf"
@@ -29,12 +27,12 @@ class Needs:
 
 
 def assess(settings: Settings, actor_bytes: int) -> Needs:
-    """A folder that has only a config is judged by that."""
+    """A folder that has no weights is judged by the rest."""
     model = describe_model(settings)
     files, spec, arithmetic = model.files, model.spec, model.arithmetic
     stored = (path.suffix in _WEIGHT_SUFFIXES for path in files.folder.iterdir())
-    if has_weights := files.revision is not None or any(stored):
-        verify(Checkpoint.outline(files), spec)
+    has_weights = files.revision is not None or any(stored)
+    check_model(model, tensors=has_weights)
     slots = model.slots(actor_bytes)
     actors = -(-spec.experts.count // slots) if slots else None
     return Needs(

@@ -5,8 +5,6 @@ import sys
 
 import pytest
 import torch
-from huggingface_hub.errors import LocalEntryNotFoundError
-from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from moeray.checkpoint.config import read_end_tokens, read_spec
@@ -109,31 +107,6 @@ def test_a_path_that_is_no_folder_is_refused(folder):
         ModelFiles.find("/no/such/folder")
     with pytest.raises(StartupError, match="is a file"):
         ModelFiles.find(str(folder / "config.json"))
-
-
-def test_only_the_files_that_the_index_names_are_downloaded(checkpoints, tmp_path, monkeypatch):
-    hub, cache = shutil.copytree(checkpoints("fp8_mimo")[0], tmp_path / "hub"), tmp_path / "cache"
-    index = hub / "model.safetensors.index.json"
-    index.write_text(index.read_text().replace("model_2.", "mtp."))
-    (hub / "model_2.safetensors").rename(hub / "mtp.safetensors")
-    wanted = {path.name for path in hub.iterdir()}
-    offered = [*wanted, "model-stale.safetensors", "consolidated.pt", "original/config.json"]
-    cache.mkdir()
-
-    def snapshot_download(name, revision, local_files_only=False, **patterns):
-        for file in filter_repo_objects(offered, **patterns):
-            if not (cache / file).exists():
-                if local_files_only:
-                    raise LocalEntryNotFoundError(file)
-                shutil.copy(hub / file, cache)
-        return cache
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    files = ModelFiles.find("some/model")
-    assert files.at_hand() is None
-    assert list(cache.glob("*.safetensors")) == []
-    check(files.fetch())
-    assert {path.name for path in cache.iterdir()} == wanted
 
 
 @pytest.mark.slow

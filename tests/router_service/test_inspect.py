@@ -5,9 +5,11 @@ import pytest
 from safetensors import safe_open
 from typer.testing import CliRunner
 
-from moeray.checkpoint.files import ModelFiles
+from moeray.checkpoint.files import ModelFiles, read_json_if_any
 from moeray.errors import StartupError
 from router_service.cli.main import app
+from router_service.launch.preflight import plan_server
+from router_service.settings import Settings
 from tests.support.specs import write_config
 from tests.support.tiny import edit_config
 
@@ -50,3 +52,35 @@ def test_headers_are_enough_to_check_a_checkpoint(checkpoints, name, monkeypatch
     assert "its tensors match" in inspect(folder).stdout
     headers["model.norm.weight"] = "I32", [75]
     assert "stored as I32" in str(inspect(folder).exception)
+
+
+REMOTE_CODE = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+
+
+@pytest.mark.parametrize("weights", [True, False])
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        ({"hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}, "to NVFP4, as hf_q"),
+        ({"quantize_config.json": {"bits": 4}}, "quantised, as quantize_config.json says"),
+        ({"config.json": {"quantization": {"bits": 4}}}, "as config.json's quantization says"),
+        ({"tokenizer_config.json": REMOTE_CODE, "tokenizer.json": None}, "needs remote code"),
+        ({"tokenizer_config.json": REMOTE_CODE, "tokenizer.json": {"model": 1}}, "remote code"),
+        ({"tokenizer.json": {"model": 1}}, "tokenizer"),
+        ({"generation_config.json": {"temperature": -1}}, "generation_config.json is not valid"),
+        ({"generation_config.json": {"eos_token_id": "</s>"}}, "eos_token_id"),
+    ],
+)
+def test_the_verdict_is_that_of_serve(folder, tmp_path, files, reason, weights):
+    copy = shutil.copytree(folder, tmp_path / "model")
+    for name, changes in files.items():
+        content = read_json_if_any(copy / name)
+        (copy / name).unlink(missing_ok=True)
+        if changes is not None:
+            (copy / name).write_text(json.dumps(content | changes))
+    with pytest.raises(StartupError, match=reason) as refusal:
+        plan_server(Settings(model=str(copy)))
+    if not weights:
+        (copy / "model.safetensors").unlink()
+    verdict = json.loads(inspect(copy, "--json").stdout)
+    assert verdict == {"supported": False, "reason": str(refusal.value)}
