@@ -93,6 +93,7 @@ def profile(decoder, cache, metrics, prose, spent):
 
 async def run(plan, settings, prose):
     from benchmarks.ceilings import describe_ceilings
+    from expert_actors.pinning import open_checkpoint
     from expert_actors.pool.lifetime import PoolOwner
     from moeray.kernels.choose import cpu_backend
     from moeray.kernels.replays import Replays
@@ -103,7 +104,8 @@ async def run(plan, settings, prose):
 
     backend, stopwatch = cpu_backend(plan.model.arithmetic, usable_cores()), Stopwatch()
     owner = PoolOwner(plan.model, plan.pool)
-    admin = assemble(plan, settings, backend, PoolClient(plan, settings, backend))
+    pool = PoolClient(plan, settings, backend)
+    admin = assemble(plan, settings, backend, pool, open_checkpoint(plan.model))
     runner = backend._runner
     runner.replays = Replays(partial(stopwatch.capture_apart, runner.calls.capture))
     for name in OPERATIONS:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from expert_actors.background import gently
+from expert_actors.pinning import keeping_on_this_node, open_checkpoint, pool_has_ended
 from expert_actors.placement.measures import Experts
 from expert_actors.pool.ledger import Ledger
 from expert_actors.progress import Progress
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from expert_actors.shard import Shard
     from moeray.kernels.interface import Rows
 
-SUPERVISOR_NAME = "supervisor"
 # Hops have the default thread. Orders keep their sequence on another, and pings never queue.
 _THREADS = {"orders": 1, "pings": 1}
 _ORPHAN_CHECK_SECONDS = 5
@@ -35,6 +35,8 @@ class ExpertActor:
     def __init__(self, model: ServedModel, on_gpu: bool, namespace: str) -> None:
         self._model = model
         self._on_gpu = on_gpu
+        self._namespace = namespace
+        self._checkpoint = open_checkpoint(model)
         self._shard: Shard
         self._threads = 1
         self._abandoned: set[str] = set()  # tickets of loads
@@ -64,15 +66,17 @@ class ExpertActor:
 
         @self._progress.starting(self._model.files)
         def work() -> None:
-            from expert_actors.shard import warm_up
-            from moeray.kernels.choose import cpu_backend, gpu_backend
-
             model = self._model
-            self._folder = model.files.fetch()
-            self._backend = (
-                gpu_backend(model.arithmetic) if self._on_gpu else cpu_backend(model.arithmetic, 1)
-            )
-            warm_up(model.spec, self._backend, model.step_tokens)
+            self._checkpoint.fetch()
+            with keeping_on_this_node(model, self._namespace):
+                from expert_actors.shard import warm_up
+                from moeray.kernels.choose import cpu_backend, gpu_backend
+
+                arithmetic = model.arithmetic
+                self._backend = (
+                    gpu_backend(arithmetic) if self._on_gpu else cpu_backend(arithmetic, 1)
+                )
+                warm_up(model.spec, self._backend, model.step_tokens)
 
         work() if urgent else gently(work)
 
@@ -86,6 +90,9 @@ class ExpertActor:
         self._shard = shard = Shard(
             self._model.spec, self._backend, None if self._on_gpu else stores
         )
+        # An actor that joins a store has its experts. Any other is of no use without the files.
+        if shard.store.address.name not in {store.name for store in stores}:
+            self._checkpoint.require(self._checkpoint.version.weight_files)
         memory = gpu_memory()[1] if self._on_gpu else 0
         return Offer(own_device(), self._backend.name, listen(shard), shard.store.address, memory)
 
@@ -96,7 +103,7 @@ class ExpertActor:
             return ticket in self._abandoned
 
         def work() -> None:
-            self._shard.load(self._folder, experts, version, is_abandoned)
+            self._shard.load(self._checkpoint, experts, version, is_abandoned)
 
         try:
             work() if urgent else gently(work)
@@ -134,15 +141,11 @@ def remote_actor_class() -> Any:
 
 
 def _end_with_supervisor(namespace: str) -> None:
-    """Actors outlive a supervisor that is restarting. Ray forgets its name once it never will."""
-    while True:
+    """Actors outlive a supervisor that is restarting."""
+    time.sleep(_ORPHAN_CHECK_SECONDS)
+    while not pool_has_ended(namespace):
         time.sleep(_ORPHAN_CHECK_SECONDS)
-        try:
-            ray.get_actor(SUPERVISOR_NAME, namespace)
-        except ValueError:
-            try:
-                Ledger.withdraw_request(namespace)
-            finally:
-                os._exit(0)
-        except ray.exceptions.GetTimeoutError:
-            continue
+    try:
+        Ledger.withdraw_request(namespace)
+    finally:
+        os._exit(0)

@@ -4,8 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,8 +15,8 @@ from expert_actors.placement.measures import Experts
 from expert_actors.store import ExpertStore
 from expert_actors.table import StoreAddress
 from moeray.checkpoint.experts import read_expert
-from moeray.checkpoint.files import read_index
-from moeray.checkpoint.tensors import Checkpoint
+from moeray.checkpoint.pinned import PinnedCheckpoint
+from moeray.checkpoint.tensors import ServedCheckpoint
 from moeray.kernels.cpu.int8 import quantise_expert
 from moeray.kernels.devices import element_type
 from moeray.kernels.grouping import work_of
@@ -48,13 +47,16 @@ class Shard:
         )
         self._banks = [_NOTHING] * len(spec.moe_layers)
         self._running = threading.Lock()
-        self._index = cache(read_index)  # parsing a large model's would hold up the hops
 
     def load(
-        self, folder: Path, experts: Experts, version: int, abandoned: Callable[[], bool] = bool
+        self,
+        pinned: PinnedCheckpoint,
+        experts: Experts,
+        version: int,
+        abandoned: Callable[[], bool] = bool,
     ) -> None:
         """Read `experts`, and nothing else, from the checkpoint. Hops go on meanwhile."""
-        checkpoint = Checkpoint.open(folder, self._index(folder), self.spec.saved_layer)
+        checkpoint = ServedCheckpoint(pinned)
         with self.store.filling(experts.ravel(), version):
             for layer, expert in np.argwhere(experts).tolist():
                 if abandoned():
@@ -63,6 +65,7 @@ class Shard:
                 if self.spec.experts.format == "int8":
                     weights = quantise_expert(weights)
                 self.backend.pack_expert(self.spec.experts, weights, self._slot(layer, expert))
+                checkpoint.confirm()
         release_freed_memory()
 
     def hold(self, experts: Experts) -> None:

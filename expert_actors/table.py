@@ -7,7 +7,10 @@ from typing import Any, Literal
 
 from expert_actors.placement.measures import Placement
 from moeray.checkpoint.files import ModelFiles
+from moeray.checkpoint.version import CheckpointVersion
 from moeray.spec import Arithmetic, ModelSpec
+
+SUPERVISOR_NAME = "supervisor"
 
 State = Literal["starting", "ready", "late", "draining"]
 
@@ -20,6 +23,7 @@ class ServedModel:
     spec: ModelSpec
     arithmetic: Arithmetic
     step_tokens: int = 1  # the most in a hop
+    version: CheckpointVersion | None = None  # None until a plan has the weights at hand
 
     @property
     def expert_bytes(self) -> int:

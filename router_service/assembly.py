@@ -1,9 +1,11 @@
 """Puts a router together from its parts. Nothing here needs Ray."""
 
+import logging
 import math
 from pathlib import Path
 
-from moeray.checkpoint.tensors import Checkpoint
+from moeray.checkpoint.pinned import CheckpointChanged, PinnedCheckpoint
+from moeray.checkpoint.tensors import ServedCheckpoint
 from moeray.kernels.interface import AnyBackend
 from moeray.machine import GIB, release_freed_memory
 from router_service.api.admin import Admin, Pool
@@ -30,23 +32,27 @@ from router_service.model.weights import load_blocks, load_weights
 from router_service.plan import Plan
 from router_service.settings import Settings
 
+logger = logging.getLogger(__name__)
+
 _ROWS_PER_EXPERT = 32
+_LOADED_BEFORE = "a router has loaded"
 
 
-def assemble(plan: Plan, settings: Settings, backend: AnyBackend, pool: Pool) -> Admin:
+def assemble(
+    plan: Plan, settings: Settings, backend: AnyBackend, pool: Pool, pinned: PinnedCheckpoint
+) -> Admin:
     """The pool is waited for last, so that both sides load at the same time."""
-    spec, folder, registry = plan.model.spec, plan.model.files.fetch(), Registry()
-    checkpoint, rows = Checkpoint.open(folder, saved=spec.saved_layer), settings.step_tokens
-    mixer = Mixer(
-        spec, load_blocks(checkpoint, spec, backend), backend, Echo(spec.experts.count), rows
-    )
-    preparer = decoder = None
-    if spec.saved_layer:
-        warm_up_mixer(mixer, backend, rows)
-    else:
-        preparer = _new_preparer(plan, folder)
-        decoder = Decoder(spec, load_weights(checkpoint, spec, backend), backend, mixer, plan.cache)
-        warm_up(decoder, backend, rows)
+    spec, rows, registry, problem = plan.model.spec, settings.step_tokens, Registry(), None
+    try:
+        mixer, decoder, preparer = _load_model(plan, backend, pinned, rows)
+        pinned.findings[_LOADED_BEFORE] = "yes"
+    except CheckpointChanged as error:
+        if plan.pool.routers > 1 or not pinned.findings.get(_LOADED_BEFORE):
+            raise
+        # Nobody else could tell clients why, so a sole router comes back without its model.
+        logger.error("The router refuses all requests. %s", error)
+        mixer = Mixer(spec, [], backend, Echo(spec.experts.count), rows)
+        decoder, preparer, problem = None, None, str(error)
 
     metrics = PoolMetrics(registry, spec.moe_layers, spec.experts.count)
     directory = Directory(pool.first_table(), spec.experts, metrics, settings.failover_timeout)
@@ -65,9 +71,31 @@ def assemble(plan: Plan, settings: Settings, backend: AnyBackend, pool: Pool) ->
     registry.gauge("routers_wanted", "Routers that should be running.", lambda: plan.pool.routers)
     refusals = registry.counter("requests_refused", "Requests refused because the queue was full.")
     admission = Admission(settings.max_running + settings.max_waiting, refusals.inc)
+    admission.problem = problem
     mixing = Mixing(mixer, engine.call, rows)
     service = Service(spec, preparer, engine, admission, RequestMetrics(registry), mixing)
     return Admin(plan, backend.name, settings, service, pool, directory, registry, metrics)
+
+
+def _load_model(
+    plan: Plan, backend: AnyBackend, pinned: PinnedCheckpoint, rows: int
+) -> tuple[Mixer, Decoder | None, Preparer | None]:
+    """A saved layer has only a mixer."""
+    spec = plan.model.spec
+    pinned.require()
+    checkpoint = ServedCheckpoint(pinned)
+    blocks = load_blocks(checkpoint, spec, backend)
+    weights = None if spec.saved_layer else load_weights(checkpoint, spec, backend)
+    checkpoint.confirm()
+    mixer = Mixer(spec, blocks, backend, Echo(spec.experts.count), rows)
+    if weights is None:
+        warm_up_mixer(mixer, backend, rows)
+        return mixer, None, None
+    with pinned.metadata_folder() as folder:
+        preparer = _new_preparer(plan, folder)
+    decoder = Decoder(spec, weights, backend, mixer, plan.cache)
+    warm_up(decoder, backend, rows)
+    return mixer, decoder, preparer
 
 
 def _new_preparer(plan: Plan, folder: Path) -> Preparer:

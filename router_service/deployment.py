@@ -13,6 +13,7 @@ from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 from ray.serve.context import _get_global_client
 
 from expert_actors.nodes import ON_HEAD
+from expert_actors.pinning import keeping_on_this_node, open_checkpoint
 from expert_actors.pool.hiring import ROUTER_GPU_SHARE
 from moeray.machine import usable_cores
 from router_service.api.grpc_api import GrpcApi
@@ -32,7 +33,11 @@ class Router(GrpcApi):
         else:
             backend = cpu_backend(plan.model.arithmetic, usable_cores())
         pool = PoolClient(plan, settings, backend)
-        super().__init__(assemble(plan, settings, backend, pool))
+        self._checkpoint = open_checkpoint(plan.model)
+        self._checkpoint.fetch()
+        with keeping_on_this_node(plan.model, plan.pool.namespace):
+            super().__init__(assemble(plan, settings, backend, pool, self._checkpoint))
+        self._awaits_checkpoint = self.service.admission.problem is not None
         self._following = asyncio.create_task(pool.follow(self.admin))
 
     async def wind_down(self, timeout: float) -> None:
@@ -42,6 +47,8 @@ class Router(GrpcApi):
         """Serve replaces a replica whose check raises."""
         if not self.service.engine.is_running or self._following.done():
             raise RuntimeError("The engine's thread, or the task that follows the pool, has ended.")
+        if self._awaits_checkpoint and not self._checkpoint.pin():
+            raise RuntimeError("The checkpoint's files are back, for a new router to load.")
 
     def __serve_build_asgi_app__(self) -> Any:
         from router_service.api.http_api import build_http_app

@@ -4,12 +4,12 @@ from typing import Any
 
 import ray
 
-from expert_actors.actor import SUPERVISOR_NAME
 from expert_actors.nodes import ON_HEAD
+from expert_actors.pinning import open_checkpoint, release_checkpoint
 from expert_actors.pool.ledger import Ledger
 from expert_actors.pool.roster import running_actors
 from expert_actors.pool.supervisor import Supervisor
-from expert_actors.table import PoolSettings, ServedModel
+from expert_actors.table import SUPERVISOR_NAME, PoolSettings, ServedModel
 
 
 class PoolOwner:
@@ -17,6 +17,8 @@ class PoolOwner:
 
     def __init__(self, model: ServedModel, settings: PoolSettings) -> None:
         self._namespace = settings.namespace
+        self._checkpoint = open_checkpoint(model)
+        self._checkpoint.pin()  # for any process that starts on this node after a file is replaced
         # Ray would take longer to restart it on another node than requests can wait.
         options = ON_HEAD | {"max_restarts": -1, "max_task_retries": -1}
         named = ray.remote(Supervisor).options(
@@ -27,6 +29,7 @@ class PoolOwner:
     def stop(self) -> None:
         for handle in self._supervisor, *running_actors(self._namespace).values():
             ray.kill(handle)
+        release_checkpoint(self._checkpoint.version, self._namespace)
         Ledger.withdraw_request(self._namespace)
         Ledger.erase(self._namespace)
 

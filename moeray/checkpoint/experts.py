@@ -1,5 +1,7 @@
 """Finds one routed expert in a checkpoint. The names that are present say how it is laid out."""
 
+from functools import partial
+
 import torch
 
 from moeray.checkpoint.projections import Scope
@@ -46,8 +48,8 @@ def read_expert(checkpoint: Checkpoint, spec: ModelSpec, layer: int, expert: int
 
 def _stacked(block: Scope, spec: ExpertSpec, expert: int, *names: str) -> ExpertWeights:
     """Two tensors for a layer, with gate rows before up rows: in Granite, or a state dict."""
-    gate_up = block.read(names[0], spec.count, 2 * spec.width, spec.hidden)[expert]
-    down = block.read(names[1], spec.count, spec.hidden, spec.width)[expert]
+    gate_up = block.read(names[0], spec.count, 2 * spec.width, spec.hidden, expert=expert)
+    down = block.read(names[1], spec.count, spec.hidden, spec.width, expert=expert)
     return ExpertWeights(*map(Weight, (*gate_up.chunk(2), down)))
 
 
@@ -55,15 +57,14 @@ def _interleaved(experts: Scope, spec: ExpertSpec, expert: int) -> ExpertWeights
     """gpt-oss stacks them too. Gate and up rows alternate, and plain matrices are transposed."""
 
     def read(name: str, outputs: int, inputs: int, rows: slice) -> Weight:
-        bias = experts.read(f"{name}_bias", spec.count, outputs)[expert, rows]
+        own = partial(experts.read, expert=expert)
+        bias = own(f"{name}_bias", spec.count, outputs)[rows]
         if f"{name}_blocks" not in experts:
-            return Weight(
-                experts.read(name, spec.count, inputs, outputs)[expert].T[rows], bias=bias
-            )
+            return Weight(own(name, spec.count, inputs, outputs).T[rows], bias=bias)
         shape = spec.count, outputs, inputs // MXFP4_BLOCK
-        codes = experts.read(f"{name}_blocks", *shape, MXFP4_BLOCK // 2, types=_BYTES)
-        scales = experts.read(f"{name}_scales", *shape, types=_BYTES)
-        return Weight(codes[expert, rows].flatten(1), scales[expert, rows], bias)
+        codes = own(f"{name}_blocks", *shape, MXFP4_BLOCK // 2, types=_BYTES)
+        scales = own(f"{name}_scales", *shape, types=_BYTES)
+        return Weight(codes[rows].flatten(1), scales[rows], bias)
 
     return ExpertWeights(
         read("gate_up_proj", 2 * spec.width, spec.hidden, slice(0, None, 2)),

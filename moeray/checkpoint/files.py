@@ -59,7 +59,8 @@ class ModelFiles:
 
     def local_folder(self) -> Path | None:
         """The folder on this node, however few of the files it has."""
-        if self.revision is None or os.path.isdir(self.folder):
+        # Another node's path may lead into another user's home, where `Path.is_dir` would raise.
+        if self.revision is None or os.path.isdir(self.folder):  # noqa: PTH112
             return self.folder
         return hub.cached_snapshot(self.name, self.revision)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moeray.checkpoint.tensors import Checkpoint
+from moeray.checkpoint.tensors import FLOATS, Checkpoint
 from moeray.errors import StartupError
 from moeray.formats import ExpertWeights, Weight
 from moeray.spec import FP8_BLOCK, AttentionSpec
@@ -31,8 +31,14 @@ class Scope:
         """The one that is present. If none is, reading the first says so."""
         return next((name for name in names if name + suffix in self), names[0])
 
-    def read(self, name: str, *shape: int, **types: tuple[torch.dtype, ...]) -> Tensor:
-        return self.checkpoint.read(self.prefix + name, *shape, **types)
+    def read(
+        self,
+        name: str,
+        *shape: int,
+        types: tuple[torch.dtype, ...] = FLOATS,
+        expert: int | None = None,
+    ) -> Tensor:
+        return self.checkpoint.read(self.prefix + name, *shape, types=types, expert=expert)
 
     def projection(
         self, name: str, outputs: int, inputs: int, bias: bool = False, scale_rows: int = 0

@@ -147,14 +147,14 @@ def read_layer_spec(folder: Path) -> ModelSpec:
 
 def read_network(scope: Scope, spec: ExpertSpec, index: int) -> ExpertWeights:
     rows = (1 + spec.activation.gated) * spec.width
-    up = scope.read("up", spec.count, rows, spec.hidden)[index]
-    down = scope.read("down", spec.count, spec.hidden, spec.width)[index]
+    up = scope.read("up", spec.count, rows, spec.hidden, expert=index)
+    down = scope.read("down", spec.count, spec.hidden, spec.width, expert=index)
     if spec.activation.gated:
         return ExpertWeights(*map(Weight, (*up.chunk(2), down)))
     return ExpertWeights(
         None,
-        Weight(up, bias=scope.read("up_bias", spec.count, rows)[index]),
-        Weight(down, bias=scope.read("down_bias", spec.count, spec.hidden)[index]),
+        Weight(up, bias=scope.read("up_bias", spec.count, rows, expert=index)),
+        Weight(down, bias=scope.read("down_bias", spec.count, spec.hidden, expert=index)),
     )
 
 

@@ -1,5 +1,7 @@
 """Reads tensors by name from a checkpoint's safetensors files, or from their headers alone."""
 
+import hashlib
+import zlib
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial
 from pathlib import Path
@@ -9,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moeray.checkpoint.files import ModelFiles, read_index, sole_file
+from moeray.checkpoint.pinned import PinnedCheckpoint
 from moeray.errors import StartupError
 from moeray.spec import SavedLayer
 
@@ -22,42 +25,31 @@ _HEADER_TYPES = {
 }
 
 
+Part = tuple[str, int | None]  # a tensor's name, and the expert if it has several stacked
+
+
 class Checkpoint:
     def __init__(self, name: str, names: Collection[str], get: Callable[[str], Tensor]) -> None:
         self.names = names
-        self._read_so_far: set[str] = set()
+        self._read_so_far: set[Part] = set()
         self._name = name
         self._get = get
 
-    @classmethod
-    def open(
-        cls, folder: Path, index: Mapping[str, str] | None = None, saved: SavedLayer | None = None
-    ) -> "Checkpoint":
-        """Files are mapped as they are needed, so only the parts that are used get read.
+    @staticmethod
+    def open(folder: Path, saved: SavedLayer | None = None) -> "Checkpoint":
+        """Whatever `folder` has now. `saved` keeps it from a later save."""
+        sole = saved.file if saved else sole_file(folder)
+        return Checkpoint(
+            str(folder), *_map_files(folder, read_index(folder), sole, folder.joinpath)
+        )
 
-        `index` is the folder's, if it has been read before. `saved` keeps it from a later save.
-        """
-        files = cache(lambda name: _open(folder / name))
-        if not (index := index or read_index(folder)):
-            sole = saved.file if saved else sole_file(folder)
-            index = dict.fromkeys(files(sole).keys(), sole)
-
-        def get(name: str) -> Tensor:
-            try:
-                tensor: Tensor = files(index[name]).get_tensor(name)
-            except SafetensorError as error:
-                raise StartupError(f"Cannot read {name} from {index[name]}: {error}") from None
-            return tensor
-
-        return cls(str(folder), index, get)
-
-    @classmethod
-    def outline(cls, files: ModelFiles) -> "Checkpoint":
+    @staticmethod
+    def outline(files: ModelFiles) -> "Checkpoint":
         """Tensors of the right shapes and types, without a download. Their values mean nothing."""
         if folder := files.at_hand():
-            return cls.open(folder)
+            return Checkpoint.open(folder)
         headers = files.fetch_headers()
-        return cls(files.name, headers, partial(_stand_in, headers))
+        return Checkpoint(files.name, headers, partial(_stand_in, headers))
 
     def __contains__(self, name: str) -> bool:
         return name in self.names
@@ -65,8 +57,14 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._tensor(name).shape)
 
-    def read(self, name: str, *shape: int, types: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
-        """A view of the file: copy what you keep."""
+    def read(
+        self,
+        name: str,
+        *shape: int,
+        types: tuple[torch.dtype, ...] = FLOATS,
+        expert: int | None = None,
+    ) -> Tensor:
+        """A view of the file: copy what you keep. `expert` takes one of a stack of that `shape`."""
         tensor = self._tensor(name)
         if tensor.shape != shape:
             raise StartupError(
@@ -74,11 +72,12 @@ class Checkpoint:
             )
         if tensor.dtype not in types:
             raise StartupError(f"{name} is stored as {tensor.dtype}, which is not supported here.")
-        self._read_so_far.add(name)
-        return tensor
+        self._read_so_far.add((name, expert))
+        return tensor if expert is None else tensor[expert]
 
     def refuse_unread(self, harmless: Callable[[str], bool] = lambda name: False) -> None:
-        if unread := [name for name in {*self.names} - self._read_so_far if not harmless(name)]:
+        read = {name for name, _ in self._read_so_far}
+        if unread := [name for name in {*self.names} - read if not harmless(name)]:
             raise StartupError(
                 f"The checkpoint has {len(unread)} tensors that config.json does not "
                 f"account for, such as {min(unread)!r}."
@@ -90,9 +89,59 @@ class Checkpoint:
         return self._get(name)
 
 
-def _open(path: Path) -> safe_open:
+class ServedCheckpoint(Checkpoint):
+    """The tensors of a pinned version. Nothing that was read may be served before `confirm`."""
+
+    def __init__(self, pinned: PinnedCheckpoint) -> None:
+        folder, sole = pinned.version.source.folder, pinned.version.weight_files[0]
+        self._pinned = pinned
+        self._index, get = _map_files(folder, pinned.index, sole, pinned.path)
+        super().__init__(str(folder), self._index, get)
+
+    def confirm(self) -> None:
+        """Raise unless all that was read since the last call had the version's bytes.
+
+        Reads are compared as a whole, so every process must call this after the same ones.
+        """
+        parts, self._read_so_far = sorted(self._read_so_far), set()
+        for file in sorted({self._index[name] for name, _ in parts}):
+            own = [part for part in parts if self._index[part[0]] == file]
+            key = hashlib.sha256(repr(own).encode()).hexdigest()[:16]
+            self._pinned.confirm(file, key, partial(self._checksum, own))
+
+    def _checksum(self, parts: list[Part]) -> str:
+        """A CRC is twice as fast as a hash, and this guards against mishaps, not forgery."""
+        checksum = 0
+        for name, expert in parts:
+            tensor = self._get(name) if expert is None else self._get(name)[expert]
+            checksum = zlib.crc32(tensor.view(torch.uint8).numpy().data, checksum)
+        return f"{checksum:08x}"
+
+
+def _map_files(
+    folder: Path, index: Mapping[str, str], sole: str, locate: Callable[[str], Path]
+) -> tuple[Mapping[str, str], Callable[[str], Tensor]]:
+    """The file of each tensor, and a function that gets one. Without an index all are in `sole`.
+
+    Files are mapped as they are needed, so only the parts that are used get read.
+    """
+    files = cache(lambda name: _open(locate(name), folder / name))
+    index = index or dict.fromkeys(files(sole).keys(), sole)
+
+    def get(name: str) -> Tensor:
+        try:
+            tensor: Tensor = files(index[name]).get_tensor(name)
+        except SafetensorError as error:
+            raise StartupError(f"Cannot read {name} from {index[name]}: {error}") from None
+        return tensor
+
+    return index, get
+
+
+def _open(located: Path, path: Path) -> safe_open:
+    """`path` is the name by which the user knows the file."""
     try:
-        return safe_open(path, "pt")
+        return safe_open(located, "pt")
     except FileNotFoundError:
         raise StartupError(f"The checkpoint has no file {path}.") from None
     except (OSError, SafetensorError) as error:

@@ -14,7 +14,8 @@ from ray.serve.exceptions import RayServeException
 
 from expert_actors.nodes import HEAD, devices_by_node, live_nodes
 from expert_actors.pool.lifetime import PoolOwner
-from moeray.checkpoint.files import HubError
+from moeray.checkpoint.hub import HubError
+from moeray.checkpoint.pinned import CheckpointChanged
 from moeray.errors import MoerayError, StartupError
 from router_service.api.servicers import SERVICERS
 from router_service.deployment import build_application
@@ -82,7 +83,7 @@ def _explain(error: Exception) -> MoerayError:
     application = serve.status().applications.get(_NAME)
     reports = [each.message for each in application.deployments.values()] if application else []
     text = "\n".join([repr(error), *reports]).strip()
-    for kind in StartupError, HubError:
+    for kind in StartupError, HubError, CheckpointChanged:
         _, found, message = text.rpartition(f"{kind.__name__}: ")
         if found:
             return StartupError(message)

@@ -1,12 +1,15 @@
 """Reads what a model is, settles how it is to be computed, and checks that it can be served."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from expert_actors.table import ServedModel
 from moeray.checkpoint.config import read_spec
 from moeray.checkpoint.files import ModelFiles, read_json_if_any
 from moeray.checkpoint.layout import verify
+from moeray.checkpoint.pinned import PinnedCheckpoint
 from moeray.checkpoint.tensors import Checkpoint
+from moeray.checkpoint.version import CheckpointVersion
 from moeray.errors import StartupError
 from moeray.spec import Arithmetic
 from router_service.api.preparer import read_sampling_defaults
@@ -42,6 +45,15 @@ def check_model(model: ServedModel, tensors: bool = True) -> None:
         read_sampling_defaults(files.folder)
     if tensors:
         verify(Checkpoint.outline(files), spec)
+
+
+def fix_version(model: ServedModel) -> ServedModel:
+    """`model` with the version of its files that is to be served, downloaded if need be."""
+    pinned = PinnedCheckpoint(CheckpointVersion.take(model.files))
+    with pinned.metadata_folder() as folder:
+        if read_spec(folder).with_format(model.spec.experts.format) != model.spec:
+            raise StartupError(f"{model.files.folder / 'config.json'} changed during the start.")
+    return replace(model, version=pinned.version)
 
 
 def _check_tokenizer(folder: Path) -> None:

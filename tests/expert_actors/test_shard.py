@@ -10,6 +10,7 @@ from expert_actors.table import StoreAddress
 from moeray.checkpoint.config import read_spec
 from moeray.kernels.cpu.backend import CpuBackend
 from moeray.kernels.interface import Groups
+from tests.support.versions import pinned
 
 FIRST_HALF = np.tile(np.arange(8) < 4, (2, 1))
 SECOND_HALF = ~FIRST_HALF
@@ -28,7 +29,7 @@ def run(shard, expert):
 
 def test_a_shard_holds_its_own_experts_and_no_others(folder):
     shard = new_shard(folder)
-    shard.load(folder, FIRST_HALF, version=1)
+    shard.load(pinned(folder), FIRST_HALF, version=1)
     shard.hold(FIRST_HALF)
     assert [shard.store.slot(n).any() for n in range(16)] == FIRST_HALF.ravel().tolist()
     assert run(shard, 0).any()
@@ -39,7 +40,7 @@ def test_a_shard_holds_its_own_experts_and_no_others(folder):
 def test_shards_of_one_store_run_each_others_experts(folder):
     owner = new_shard(folder)
     borrower = new_shard(folder, owner.store.address)
-    owner.load(folder, SECOND_HALF, version=1)
+    owner.load(pinned(folder), SECOND_HALF, version=1)
     for shard in owner, borrower:
         shard.hold(SECOND_HALF)
     assert run(owner, 7).any()

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from moeray import InvalidRequest, MoerayError, Refused
+from moeray import InvalidRequest, Refused
+from moeray.checkpoint.pinned import PinnedCheckpoint
 from moeray.nn import load_with_remote_experts
 from tests.support.families import FAMILIES
 from tests.support.layers import KINDS, random_layer
@@ -38,9 +39,12 @@ def test_a_layer_generates_nothing_and_never_mixes_two_saves(tmp_path):
         assert server.admin.status().dtype == "bfloat16"
         with pytest.raises(Refused, match="only Forward"):
             server.generate(text="Hi")
-        random_layer("relu", seed=1).save(tmp_path)
-        with pytest.raises(MoerayError, match="has no file"):
-            server.shards[0].load(tmp_path, np.ones((1, 7), bool), version=2)
+        x = torch.randn(13, 21).numpy()
+        expected, everything = mix(server, 0, x).output, np.ones((1, 7), bool)
+        random_layer("relu", seed=1).bfloat16().save(tmp_path)
+        for shard in server.shards:  # as a new process would, which has yet to open the files
+            shard.load(PinnedCheckpoint(server.pool.pinned.version), everything, version=2)
+        assert np.array_equal(mix(server, 0, x).output, expected)
 
 
 def test_concurrent_calls_share_hops_keep_their_bits_and_fail_alone(folder):

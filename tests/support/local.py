@@ -15,6 +15,7 @@ from expert_actors.placement.measures import Holder
 from expert_actors.shard import Shard, warm_up
 from expert_actors.table import Host, Member, Offer, PoolFacts, PoolTable
 from moeray import Generation
+from moeray.checkpoint.pinned import PinnedCheckpoint
 from router_service.api.admin import Admin
 from router_service.api.request import GenerationRequest
 from router_service.api.service import Service
@@ -25,7 +26,7 @@ from router_service.engine.scheduler import Scheduler
 from router_service.engine.sequence import Sequence
 from router_service.engine.sizing import cache_bytes, size_cache
 from router_service.engine.step import pack
-from router_service.launch.model import describe_model
+from router_service.launch.model import describe_model, fix_version
 from router_service.model.decoder import LOGIT_ROWS
 from router_service.plan import CacheSize, Plan
 from router_service.settings import Settings
@@ -47,8 +48,9 @@ class LocalPool:
         stores = None if new_backend().name.startswith("triton") else ()
         self.shards = [Shard(spec, new_backend(), stores) for _ in holders]
         self.probes = None
+        self.pinned = PinnedCheckpoint(model.version)
         for shard, experts in zip(self.shards, self._placement, strict=True):
-            shard.load(model.files.fetch(), experts, version=1)
+            shard.load(self.pinned, experts, version=1)
             shard.hold(experts)
         warm_up(spec, new_backend(), settings.step_tokens)
 
@@ -146,7 +148,7 @@ class LocalServer:
 @contextmanager
 def local_server(name, backend="native", threads=2, pages=None, **flags):
     settings = Settings(model=str(name), **{"failover_timeout": 400} | flags)
-    model = describe_model(settings)
+    model = fix_version(describe_model(settings))
     spec, dtype = model.spec, getattr(torch, model.arithmetic.dtype)
 
     pool = LocalPool(model, settings, lambda: BACKENDS[backend](dtype, 1))
@@ -156,7 +158,7 @@ def local_server(name, backend="native", threads=2, pages=None, **flags):
     )
     cache = size_cache(spec, dtype.itemsize, budget, *limits)
     router = BACKENDS[backend](dtype, threads, quantize=settings.quantize)
-    admin = assemble(Plan(model, cache, settings.pool(0)), settings, router, pool)
+    admin = assemble(Plan(model, cache, settings.pool(0)), settings, router, pool, pool.pinned)
     try:
         yield LocalServer(admin.service, admin, cache, pool, pool.shards)
     finally:
