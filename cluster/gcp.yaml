@@ -4,7 +4,7 @@ provider:
   type: gcp
   project_id: PROJECT_ID
   region: us-central1
-  availability_zone: us-central1-a
+  availability_zone: us-central1-a  # the disk's type names it too
 auth:
   ssh_user: ubuntu
 
@@ -24,6 +24,7 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 200  # every node keeps the whole checkpoint
+            diskType: zones/us-central1-a/diskTypes/pd-balanced  # G2 refuses pd-standard
             sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2404-nvidia-580
   worker:
     min_workers: 1
@@ -45,7 +46,10 @@ rsync_exclude: [__pycache__]
 setup_commands:
   - sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv python3-dev gcc
   - bash ~/.moeray/source/cluster/node.sh install gcp
-head_setup_commands: []
+head_setup_commands:  # Prometheus and Grafana run in Docker, which the image may lack
+  - docker compose version || sudo apt-get -o DPkg::Lock::Timeout=600 install -y docker.io docker-compose-v2
+  # Joining the group `docker` would not reach the SSH connection that Ray keeps open.
+  - sudo chown "$USER" /run/docker.sock
 head_start_ray_commands:
   - bash ~/.moeray/source/cluster/node.sh head
 worker_start_ray_commands:

@@ -30,6 +30,13 @@ start_ray() {
   export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled RAY_worker_niceness=0
   export RAY_gcs_rpc_server_reconnect_timeout_s=20  # `ray down` leaves workers to end by themselves
   export RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL=minor
+  # Ray never starts by itself, and gRPC ignores the proxy that the hub's downloads may need.
+  export RAY_ENABLE_AUTO_CONNECT=0 grpc_proxy=
+  # The launcher copies this file to every node. A command or a runtime_env would be logged.
+  if [[ -s $cluster/hf_token ]]; then
+    chmod 600 "$cluster/hf_token"
+    export HF_TOKEN_PATH=$cluster/hf_token
+  fi
   umask 077  # HAProxy would let any user of the machine at its admin socket
   ulimit -n "$(ulimit -Hn)"
   local address
@@ -68,7 +75,7 @@ case ${1-} in
     MOERAY_API_KEY=$(secret api_key) MOERAY_ADMIN_KEY=$(secret admin_key)
     export MOERAY_API_KEY MOERAY_ADMIN_KEY
     start_ray --head --port 6379 --autoscaling-config ~/ray_bootstrap_config.yaml
-    serve deploy "$cluster/serve.yaml"
+    no_proxy='*' serve deploy "$cluster/serve.yaml"
     python "$cluster/await_serving.py"
     if docker info &>/dev/null && monitor; then
       when_ray_ends "${compose[@]}" down

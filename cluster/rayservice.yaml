@@ -2,6 +2,8 @@
 #   kubectl create secret generic moeray-keys \
 #     --from-literal=MOERAY_API_KEY=$(openssl rand -hex 24) \
 #     --from-literal=MOERAY_ADMIN_KEY=$(openssl rand -hex 24)
+# For a gated or private model, also:
+#   printf %s "$HF_TOKEN" | kubectl create secret generic moeray-hub --from-file=HF_TOKEN=/dev/stdin
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -20,6 +22,7 @@ spec:
               image: &image MOERAY_IMAGE
               envFrom:
                 - secretRef: {name: moeray-keys}
+                - &hub {secretRef: {name: moeray-hub, optional: true}}
               # The settings are here, so that a change starts a new cluster beside the old one.
               env:
                 - {name: MOERAY_MODEL, value: ibm-granite/granite-3.1-1b-a400m-instruct}
@@ -30,7 +33,7 @@ spec:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
                 - {name: serve, containerPort: 8000}
-                - {name: grpc, containerPort: 9000}
+                - {name: serve-grpc, containerPort: 9000}  # Serve's service takes serve-*
               resources:
                 limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:
@@ -39,11 +42,25 @@ spec:
         minReplicas: 2
         maxReplicas: 8
         rayStartParams: {}
+        # KubeRay calls a worker ready when it takes requests, which only those with a router do.
+        # The others stay "0/1 Ready" and hold experts. A probe of our own would send them requests.
         template:
           spec:
+            securityContext: {fsGroup: 1000}  # the image's user
+            volumes:
+              - name: cache  # every worker keeps the whole checkpoint, and its compiled kernels
+                ephemeral:
+                  volumeClaimTemplate:
+                    spec:
+                      accessModes: [ReadWriteOnce]
+                      resources:
+                        requests: {storage: 200Gi}
             containers:
               - name: worker
                 image: *image
+                envFrom: [*hub]
+                volumeMounts:
+                  - {name: cache, mountPath: /home/moeray/.cache}
                 resources:
                   limits: {cpu: "6", memory: 24Gi, nvidia.com/gpu: "1"}
   serveConfigV2: |
@@ -61,8 +78,10 @@ spec:
     controller_options:
       runtime_env:
         env_vars:
+          grpc_proxy: ""
           RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
           RAY_SERVE_GRPC_MAX_MESSAGE_SIZE: "134217728"
           RAY_SERVE_ENABLE_HA_PROXY: "1"
+          RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "30"
           RAY_SERVE_HAPROXY_HEALTH_CHECK_INTER: 1s
           RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"

@@ -20,9 +20,11 @@ logging_config: {log_level: WARNING, enable_access_log: false}
 controller_options:
   runtime_env:
     env_vars:  # the proxy and the routers inherit these
+      grpc_proxy: ""
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_GRPC_MAX_MESSAGE_SIZE: "134217728"
       RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "30"  # or a busy head fails to start its proxy in time
       RAY_SERVE_HAPROXY_HEALTH_CHECK_INTER: 1s
       # HAProxy restarts when a router comes or goes, and would cut other streams two minutes later.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"

@@ -29,12 +29,27 @@ def test_a_cloud_file_passes_rays_schema_and_starts_nodes_as_the_local_one_does(
 
     config, local = read(f"{cloud}.yaml"), read("local.yaml")
     validate_config(prepared := prepare_config(config))
-    for key in local.keys() - {"provider", "auth", "setup_commands", "head_start_ray_commands"}:
+    unlike = {
+        "provider",
+        "auth",
+        "setup_commands",
+        "head_setup_commands",
+        "head_start_ray_commands",
+    }
+    for key in local.keys() - unlike:
         assert config[key] == local[key]
     assert local["head_start_ray_commands"][0].endswith(*config["head_start_ray_commands"])
-    assert prepared["head_setup_commands"][-1] == f"{local['setup_commands'][0]} {cloud}"
+    assert f"{local['setup_commands'][0]} {cloud}" in prepared["head_setup_commands"]
     assert "security_group" not in config["provider"]
     assert all(kind["resources"]["GPU"] for kind in config["available_node_types"].values())
+
+
+def test_gcps_machines_have_a_kind_of_disk_that_g2_takes_in_their_own_zone():
+    config = read("gcp.yaml")
+    balanced = f"zones/{config['provider']['availability_zone']}/diskTypes/pd-balanced"
+    for kind in config["available_node_types"].values():
+        (disk,) = kind["node_config"]["disks"]
+        assert disk["initializeParams"]["diskType"] == balanced
 
 
 def test_the_serve_config_agrees_with_the_code():
@@ -76,6 +91,21 @@ def test_the_ray_service_has_valid_pods_and_the_same_serve_config(monkeypatch):
         monkeypatch.setenv(variable["name"], variable["value"])
     settings = load_cluster_settings({})
     assert (settings.nodes, settings.routers, settings.expert_replicas) == (3, 2, 2)
+
+
+def test_the_ray_service_serves_both_ports_and_gives_workers_a_token_and_a_disk():
+    cluster = read("rayservice.yaml")["spec"]["rayClusterConfig"]
+    (head,) = cluster["headGroupSpec"]["template"]["spec"]["containers"]
+    served = {p["containerPort"] for p in head["ports"] if re.match("serve(-|$)", p["name"])}
+    assert served == {8000, 9000}
+    token = {"secretRef": {"name": "moeray-hub", "optional": True}}
+    assert token in head["envFrom"]
+    (home,) = re.findall(r"^WORKDIR (.*)", (ROOT / "cluster/Dockerfile").read_text(), re.M)
+    for group in cluster["workerGroupSpecs"]:
+        pod = group["template"]["spec"]
+        (worker,), (volume,) = pod["containers"], pod["volumes"]
+        assert token in worker["envFrom"]
+        assert worker["volumeMounts"] == [{"name": volume["name"], "mountPath": f"{home}/.cache"}]
 
 
 def test_the_image_is_built_from_the_files_that_the_launcher_installs():

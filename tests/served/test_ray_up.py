@@ -1,7 +1,7 @@
 """The real `ray up` and `ray down`, with the shipped files, on a head and two workers.
 
-The tests run in order on one cluster. `make cluster-test` adds the faults, and takes a checkpoint's
-folder from MOERAY_TEST_MODEL in place of the tiny model.
+The tests run in order on one cluster. MOERAY_TEST_MODEL names a checkpoint's folder to serve in
+place of the tiny model.
 """
 
 import os
@@ -26,6 +26,7 @@ from tests.support.served import wait_until
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 STREAMS = [request | {"max_tokens": 12} for request in REQUESTS[:6]]
+HUB_TOKEN = "hf_madeUpForThisTest"
 _NOT_LOGS = shutil.ignore_patterns("sockets", "session_latest", "*.json")
 
 
@@ -131,6 +132,7 @@ def cluster(folder):
         )
         (network.operator.home / ".ssh").mkdir()
         shutil.copy(network.key, network.operator.home / ".ssh/moeray")
+        (checkout / "cluster/hf_token").write_text(f"{HUB_TOKEN}\n")
         config = yaml.safe_load((path := checkout / "cluster/serve.yaml").read_text())
         small = {"model": str(model), "kv-cache-gib": 0.25, "rebalance-interval": 5}
         config["applications"][0]["args"] |= small
@@ -147,7 +149,8 @@ def cluster(folder):
                 if logs := os.environ.get("MOERAY_TEST_LOGS"):
                     for host in head, *network.workers:
                         kept = Path(logs, host.folder.name)
-                        shutil.copytree(host.folder / "tmp/ray", kept, ignore=_NOT_LOGS)
+                        with suppress(FileNotFoundError):  # Ray never started there
+                            shutil.copytree(host.folder / "tmp/ray", kept, ignore=_NOT_LOGS)
 
 
 def test_it_serves_the_same_bits_as_one_machine(cluster):
@@ -182,11 +185,36 @@ def test_every_door_needs_a_key(cluster):
     for address in [f"{head.address}:8000", *cluster.routers()]:
         assert httpx.get(f"http://{address}/metrics", trust_env=False).status_code == 401
     jobs = "import httpx; print(httpx.get('http://127.0.0.1:8265/api/jobs/').status_code)"
-    assert head.run(f'.moeray/venv/bin/python -c "{jobs}"') == "401\n"
+    assert head.run(f'http_proxy= .moeray/venv/bin/python -c "{jobs}"') == "401\n"
     for name in "api_key", "admin_key", "grafana_password":
         secret = head.home / ".moeray" / name
         assert secret.stat().st_mode & 0o077 == 0
         assert head.run(f"grep -rlF {secret.read_text().strip()} /tmp/ray/session_2* || true") == ""
+
+
+def test_every_actor_has_the_hubs_token_and_no_log_or_command_line_does(cluster):
+    hosts = {host.address: host for host in cluster.network.hosts[1:]}
+    read_token = ".moeray/venv/bin/python -c 'import huggingface_hub as h; print(h.get_token())'"
+    for actor in cluster.client.status().actors:
+        host = hosts[actor.node]
+        # The actor's title has overwritten the environment that /proc shows, so take its parent's.
+        raylets = f"/proc/$(ps -o ppid= {actor.pid} | xargs)/environ"
+        assert (
+            host.run(f"env $(grep -z ^HF_ {raylets} | xargs -0) {read_token}") == f"{HUB_TOKEN}\n"
+        )
+        assert host.run("stat -c %a .moeray/source/cluster/hf_token") == "600\n"
+        assert host.run(f"grep -rlF {HUB_TOKEN} /tmp/ray/session_2* || true") == ""
+        assert HUB_TOKEN not in " ".join(host.programs())
+
+
+def test_the_routers_and_the_supervisor_write_to_rays_logs(cluster):
+    def logged_by(process):
+        files = f"grep -l '^:actor_name:{process}' /tmp/ray/session_latest/logs/worker-*.err"
+        script = f"{files} | xargs -r grep -hE '^[-0-9]{{10}} [:.0-9]{{12}} INFO ' || true"
+        return "".join(host.run(script) for host in cluster.network.hosts[1:])
+
+    assert logged_by("ServeReplica").count("\n") >= len(STREAMS)
+    assert logged_by("Supervisor")
 
 
 def victim_of(cluster):
@@ -197,7 +225,6 @@ def victim_of(cluster):
     return victim, [host for host in cluster.network.hosts[1:] if host is not victim]
 
 
-@pytest.mark.extra
 def test_a_worker_is_cut_off_for_a_while(cluster):
     victim, others = victim_of(cluster)
     with cluster.traffic_besides(victim):
@@ -208,7 +235,6 @@ def test_a_worker_is_cut_off_for_a_while(cluster):
     assert cluster.answers(cluster.client) == cluster.expected
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("fault", ["powered off", "cut off"])
 def test_a_worker_is_given_up_and_comes_back(cluster, fault):
     network, (victim, others) = cluster.network, victim_of(cluster)
@@ -222,7 +248,6 @@ def test_a_worker_is_given_up_and_comes_back(cluster, fault):
         wait_until(lambda: cluster.is_whole([victim, *others]), 500)
 
 
-@pytest.mark.extra
 def test_scaling(cluster):
     head, *workers = hosts = cluster.network.hosts[1:]
     with cluster.traffic_besides(cluster.network.operator):
@@ -244,7 +269,6 @@ def test_down_leaves_nothing(cluster):
     assert [call.partition(".yaml ")[2] for call in calls[1:]] == ["up --detach", "down"]
 
 
-@pytest.mark.extra
 def test_up_works_again(cluster):
     hosts, keys = cluster.network.hosts[1:], cluster.keys
     cluster.up()

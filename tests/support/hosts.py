@@ -189,4 +189,6 @@ def _variables():
         "PIP_NO_INDEX": 1,
         "PIP_NO_BUILD_ISOLATION": 0,  # which turns isolation off
         "RAY_USAGE_STATS_ENABLED": 0,
+        # Nothing listens there, and nothing of ours may need it.
+        **dict.fromkeys(["http_proxy", "https_proxy"], "http://127.0.0.1:9"),
     }
