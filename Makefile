@@ -30,7 +30,7 @@ test-quick: .venv/installed-dev  ## The tests that take no time, and need neithe
 	$(BIN)/pytest -m "not ($(LONG) or extra)"
 
 cluster-test: .venv/installed-dev  ## `ray up`, faults and `ray down` on three test hosts. Needs root.
-	$(BIN)/pytest tests/served/test_ray_up.py -m "" -v -s
+	$(BIN)/pytest tests/served/test_ray_up.py -v -s
 
 gpu-check:  ## The GPU's tests and speed, with $(PYTHON) as it is: nothing is installed or downloaded.
 	HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m benchmarks.gpu
@@ -54,13 +54,15 @@ stubs: .venv/installed-dev  ## Regenerate moeray/v1 from the .proto files.
 dashboard: .venv/installed-dev  ## Regenerate Grafana's dashboard.
 	$(BIN)/python cluster/monitoring/dashboard.py > $(DASHBOARD)
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+# A .venv that `uv run` has made has no pip.
+$(BIN)/pip3:
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m ensurepip
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip3
 	$(BIN)/python -m pip install -c constraints.txt -e .
 	touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip3
 	$(BIN)/python -m pip install --no-compile -c constraints.txt -e '.[dev]'
 	touch $@ .venv/installed

@@ -13,7 +13,7 @@ from moeray import Client
 from tests.support.local import bits, local_server
 from tests.support.served import is_alive, serving, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.extra]
+pytestmark = pytest.mark.slow
 
 CLUSTER = """
 import pathlib, sys

@@ -52,7 +52,6 @@ def test_actors_spread_over_gpus_and_keep_the_bits_through_a_kill_and_scaling(ch
         assert server.stop() == ""
 
 
-@pytest.mark.extra
 def test_a_model_too_large_for_one_gpu_runs_beside_a_cpu_actor(checkpoints):
     folder, model = checkpoints("qwen3_moe")
     kv, router, expert = 2 * 2 * 36 * 64 * 4, 4 * 75 * (2 * 296 + 2 * 259), 3 * 75 * 37 * 4
