@@ -39,10 +39,12 @@ def start_tests(*arguments):
 def tests_pass():
     """They run side by side, because most of their time goes to compiling and starting."""
     workers = ["-n", str(min(usable_cores(), 8))] if find_spec("xdist") else []
-    others = "--ignore", "tests/served", "--ignore", "tests/kernels/test_gpu_binaries.py"
+    others = ["--ignore", "tests/served", "--ignore", "tests/kernels/test_gpu_binaries.py"]
+    if not REAL:  # the interpreter would take ten minutes over them
+        others += ["--ignore", "tests/router_service/test_families.py"]
     runs = [
-        start_tests("-m", "triton" if REAL else "triton and not extra", *workers, *others),
-        start_tests("-m", "" if REAL else "not extra", "tests/served/test_gpu.py"),
+        start_tests("-m", "triton", *workers, *others),
+        start_tests("tests/served/test_gpu.py"),
     ]
     deadline = time.monotonic() + TEST_SECONDS
     for run in runs:

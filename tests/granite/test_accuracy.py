@@ -30,7 +30,7 @@ def oracle(request):
     return texts, truth, report("transformers in bfloat16", truth, theirs)
 
 
-@pytest.mark.parametrize("backend", ["native", pytest.param("dot", marks=pytest.mark.extra)])
+@pytest.mark.parametrize("backend", ["native", "dot"])
 def test_as_close_to_float32_as_transformers_own_bfloat16(oracle, backend):
     texts, truth, their_divergence = oracle
     with local_server(DEFAULT_MODEL, backend) as server:
@@ -38,7 +38,6 @@ def test_as_close_to_float32_as_transformers_own_bfloat16(oracle, backend):
     assert report(f"moeray, {server.admin.status().kernels}", truth, ours) <= their_divergence
 
 
-@pytest.mark.extra
 def test_so_is_transformers_with_remote_experts_in_a_tenth_of_the_memory(oracle):
     def run_experts(layer, x, experts, weights):
         return asyncio.run(server.service.mix(layer, x, experts.astype("int32"), weights)).output
@@ -52,7 +51,6 @@ def test_so_is_transformers_with_remote_experts_in_a_tenth_of_the_memory(oracle)
     assert model.num_parameters() < 0.1 * (model.num_parameters() + 24 * 32 * 3 * 1024 * 512)
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("quantize", ["int8", "int8-experts"])
 def test_int8_is_at_most_three_and_a_half_times_as_far(oracle, quantize):
     texts, truth, their_divergence = oracle

@@ -57,7 +57,6 @@ def test_kernels_are_right_when_loaded_from_disk():
     assert "data saved" not in result.stdout
 
 
-@pytest.mark.extra
 def test_processes_that_start_together_compile_a_kernel_once(tmp_path):
     script = """
 import numpy as np
@@ -83,7 +82,6 @@ for format in "fp8", "mxfp4":
 """
 
 
-@pytest.mark.extra
 @pytest.mark.skipif(not has_fast_subnormals(), reason="this CPU has only one way to read codes")
 def test_both_ways_of_reading_codes_give_the_same_bits(capsys):
     exec(CODED, {})
@@ -93,7 +91,6 @@ def test_both_ways_of_reading_codes_give_the_same_bits(capsys):
     assert other == capsys.readouterr().out
 
 
-extra = partial(pytest.param, marks=pytest.mark.extra)
 AVX512 = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq"
 
 
@@ -102,10 +99,10 @@ AVX512 = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq"
     ("cpu", "features", "operand", "multiply", "rows", "per_line", "registers"),
     [
         ("znver4", f"{AVX512},+avx512bf16", "uint16", r"vdpbf16ps.*zmm", 6, 4, 24),
-        extra("skylake-avx512", AVX512, "float32", r"vfmadd\d+ps.*zmm", 6, 8, 24),
+        ("skylake-avx512", AVX512, "float32", r"vfmadd\d+ps.*zmm", 6, 8, 24),
         ("haswell", "+avx,+avx2,+fma", "float32", r"vfmadd\d+ps.*ymm", 5, 4, 10),
         ("znver4", f"{AVX512},+avx512vnni", "int8", r"vpdpbusd.*zmm", 6, 4, 24),
-        extra("alderlake", "+avx,+avx2,+fma,+avxvnni", "int8", r"vpdpbusd.*ymm", 5, 2, 10),
+        ("alderlake", "+avx,+avx2,+fma,+avxvnni", "int8", r"vpdpbusd.*ymm", 5, 2, 10),
     ],
     ids=["avx512-bf16", "avx512", "avx2", "avx512-vnni", "avx-vnni"],
 )

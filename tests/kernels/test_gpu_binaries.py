@@ -45,14 +45,12 @@ def test_mimo_and_granite_fit_and_use_the_tensor_cores_on_ampere_and_hopper():
                 assert kernel["streams"], kernel
 
 
-@pytest.mark.extra
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.extra)])
 def test_every_family_fits_even_on_a_small_gpu(dtype):
     compile_for([86, 90], dtype, FAMILIES)
 
 
-@pytest.mark.extra
 def test_int8_uses_the_tensor_cores_too():
     for kernels in compile_for([80, 90], "int8", ["granitemoe", "mixtral"]):
         assert [kernel for kernel in kernels if kernel["spilled"] > 64] == []

@@ -108,7 +108,7 @@ def test_experts_keep_their_bits_in_any_batch_and_placement(path, dtype, format)
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("rows", [1, 30, pytest.param(1100, marks=pytest.mark.extra)])
+@pytest.mark.parametrize("rows", [1, 30, 1100])
 def test_grouping_on_the_device_gives_the_bits_of_grouping_on_the_host(rows):
     backend = BACKENDS["triton"](torch.bfloat16, 1)
     (spec, experts, x, choices, weights), _ = random_layer(rows, 20, 9)

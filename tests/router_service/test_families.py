@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from itertools import product
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from tests.support.tiny import oracle_logits, random_tokens, save
 
 pytestmark = pytest.mark.slow
 
-SLOW_TRITON = pytest.param("triton", marks=[pytest.mark.triton, pytest.mark.extra])
+TRITON = pytest.param("triton", marks=pytest.mark.triton)
 every_family = pytest.mark.parametrize("family", FAMILIES)
 every_checkpoint = pytest.mark.parametrize("family", [*FAMILIES, *QUANTISED])
 VARIANTS = {
@@ -56,25 +57,19 @@ def assert_matches(folder, model, backend):
         return server.admin.metrics.expert_tokens
 
 
-@pytest.mark.parametrize("backend", ["reference", "portable", SLOW_TRITON])
+@pytest.mark.parametrize("backend", ["reference", "portable", TRITON])
 @every_family
 def test_float32_logits_match_transformers(checkpoints, family, backend):
     assert_matches(*checkpoints(family), backend)
 
 
-@pytest.mark.triton
-@pytest.mark.parametrize("family", ["mimo_v2_flash", "deepseek_v3", "gpt_oss"])
-def test_the_most_unlike_families_match_on_triton(checkpoints, family):
-    assert_matches(*checkpoints(family), "triton")
-
-
-@pytest.mark.parametrize("backend", ["reference", "portable", SLOW_TRITON])
+@pytest.mark.parametrize("backend", ["reference", "portable", TRITON])
 @pytest.mark.parametrize("name", QUANTISED)
 def test_quantised_checkpoints_match_their_plain_expansion(checkpoints, name, backend):
     assert_matches(*checkpoints(name), backend)
 
 
-@pytest.mark.parametrize("backend", ["reference", "portable", SLOW_TRITON])
+@pytest.mark.parametrize("backend", ["reference", "portable", TRITON])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_other_shapes_and_options_match_transformers(variant, backend, tmp_path):
     model = tiny_model(VARIANTS[variant][0], **VARIANTS[variant][1])
@@ -82,8 +77,16 @@ def test_other_shapes_and_options_match_transformers(variant, backend, tmp_path)
     assert loads[:, -loads.shape[1] // 4 :].any()
 
 
-@pytest.mark.parametrize("backend", ["portable", "dot", SLOW_TRITON])
-@every_family
+def on_triton(family):
+    """The interpreter takes over a minute for each, so every run has the most unlike ones."""
+    is_unlike = family in ("mimo_v2_flash", "deepseek_v3", "gpt_oss")
+    marks = [pytest.mark.triton] if is_unlike else [pytest.mark.triton, pytest.mark.extra]
+    return pytest.param(family, "triton", marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"), [*product(FAMILIES, ["portable", "dot"]), *map(on_triton, FAMILIES)]
+)
 def test_bfloat16_is_as_close_as_transformers_own(family, backend, tmp_path):
     model, text = tiny_model(family), random_tokens(400)
     model.load_state_dict({name: tensor.bfloat16() for name, tensor in model.state_dict().items()})
@@ -119,13 +122,7 @@ def test_same_bits_in_a_crowd_on_other_actors_and_after_preemption(checkpoints, 
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize(
-    "family",
-    [
-        "mimo_v2_flash",
-        *(pytest.param(name, marks=pytest.mark.extra) for name in [*FAMILIES, *QUANTISED][1:]),
-    ],
-)
+@every_checkpoint
 def test_triton_generates_the_same_bits_in_a_crowd(checkpoints, family):
     requests = [REQUESTS[n] | {"token_ids": random_tokens(3 + n), "max_tokens": 3} for n in (1, 9)]
     with local_server(checkpoints(family)[0], "triton", expert_actors=1) as server:
