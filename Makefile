@@ -5,29 +5,33 @@ PROTOS := $(wildcard protos/moeray/v1/*.proto)
 PROTOC := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iprotos $(PROTOS)
 SERVED := tests/served tests/granite/test_served.py
 DASHBOARD := cluster/monitoring/grafana/dashboards/moeray.json
-LONG := triton or slow or granite
+IN_SPARE_TIME := nice -n 19 $(BIN)/pytest --durations 15 --timeout 1500 $(addprefix --ignore ,$(SERVED))
 
-.PHONY: run test served quick long test-quick gpu-check cluster-test lint stubs dashboard
+.PHONY: run test served quick long triton test-quick gpu-check cluster-test lint stubs dashboard
 
 run: .venv/installed  ## Answer a prompt with the default model.
 	@$(BIN)/moeray generate "$$PROMPT"
 export PROMPT
 
-# The tests that start Ray leave a core idle much of the time, and the other checks fill that.
+# The tests that start Ray have deadlines, so they run one at a time and come first. They leave a
+# core idle much of the time, which the other lanes fill.
 test: .venv/installed-dev  ## Every check.
-	@$(MAKE) --no-print-directory --output-sync -j3 served quick long
+	@$(MAKE) --no-print-directory --output-sync --keep-going -j4 served quick long triton
 
 served:
-	$(BIN)/pytest $(SERVED)
+	$(BIN)/pytest --durations 15 $(SERVED)
 
 quick:
 	nice -n 19 $(MAKE) --no-print-directory lint test-quick
 
 long:
-	nice -n 19 $(BIN)/pytest -m "($(LONG)) and not extra" $(addprefix --ignore ,$(SERVED))
+	$(IN_SPARE_TIME) -m "(slow or granite) and not triton and not extra"
+
+triton:
+	$(IN_SPARE_TIME) -m "triton and not extra"
 
 test-quick: .venv/installed-dev  ## The tests that take no time, and need neither Ray nor a download.
-	$(BIN)/pytest -m "not ($(LONG) or extra)"
+	$(BIN)/pytest -m "not (triton or slow or granite or extra)"
 
 cluster-test: .venv/installed-dev  ## `ray up`, faults and `ray down` on three test hosts. Needs root.
 	$(BIN)/pytest tests/served/test_ray_up.py -v -s

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -58,3 +59,21 @@ def test_a_pipe_that_nobody_reads_holds_up_no_writer_and_the_gap_is_reported(tmp
     assert last.endswith("Read again.")
     os.close(reader)
     handler.handle(record("The launcher has ended."))
+
+
+FLOOD = """
+import logging, pathlib, sys
+from router_service.launch.logs import PipeHandler, relayed_to_stderr
+
+with relayed_to_stderr(pathlib.Path(sys.argv[1])) as pipe:
+    handler = PipeHandler(pipe)
+    for _ in range(5000):
+        handler.handle(logging.makeLogRecord({"msg": "x" * 500}))
+"""
+
+
+@pytest.mark.slow
+def test_the_launcher_ends_though_nobody_reads_its_standard_error(tmp_path):
+    command = sys.executable, "-c", FLOOD, tmp_path
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        assert process.wait(timeout=120) == 0
