@@ -10,6 +10,13 @@ class LinkError(Exception):
     """The actor failed, went away or missed its deadline. The link must not be used again."""
 
 
+class ResourceError(LinkError):
+    """The hop failed through no fault of the actor's, so replacing that would mend nothing.
+
+    The router had no descriptor or memory for the link, or Ray could not store or carry the rows.
+    """
+
+
 @dataclass(slots=True)
 class Batch:
     """One layer's input, as the actors of one node share it."""

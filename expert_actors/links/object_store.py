@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import ray
 from numpy.typing import DTypeLike
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
-from expert_actors.links.interface import Batch, LinkError, Reply
+from expert_actors.links.interface import Batch, LinkError, Reply, ResourceError
 from expert_actors.shard import Shard
 from moeray.kernels.interface import Groups, Indices, Rows
 
@@ -32,20 +32,21 @@ class ObjectStoreLink:
         self._actor = actor
 
     def send(self, batch: Batch, groups: Groups) -> None:
-        hidden, places = batch.stored = batch.stored or _store(batch)
         header = _REQUEST.pack(batch.layer, len(groups.sizes), len(groups.tokens))
-        request = header + groups.sizes.tobytes() + places[groups.tokens].tobytes()
-        arguments = [request + hidden] if isinstance(hidden, bytes) else [request, hidden]
-        self._pending = self._actor.run.remote(*arguments)
+        try:
+            hidden, places = batch.stored = batch.stored or _store(batch)
+            request = header + groups.sizes.tobytes() + places[groups.tokens].tobytes()
+            arguments = [request + hidden] if isinstance(hidden, bytes) else [request, hidden]
+            self._pending = self._actor.run.remote(*arguments)
+        except Exception as error:  # Ray raises built-in errors as well as its own
+            raise _link_error(error) from None
         self._dtype, self._width = batch.hidden.dtype, batch.hidden.shape[1]
 
     def receive(self, timeout: float) -> Reply:
         try:
             response = memoryview(ray.get(self._pending, timeout=timeout))
-        except GetTimeoutError:
-            raise LinkError("it did not answer in time") from None
-        except RayError as error:
-            raise LinkError(f"Ray reports {type(error).__name__}") from None
+        except Exception as error:
+            raise _link_error(error) from None
         finally:
             del self._pending
         rows = _unpack(response[_RESPONSE.size :], self._dtype, self._width)
@@ -63,6 +64,16 @@ def answer(shard: Shard, request: bytes, stored: Rows | None) -> Payload:
     out = response[_RESPONSE.size :].view(shard.row_type).reshape(assignments, -1)
     _RESPONSE.pack_into(response.data, 0, shard.run(layer, hidden, groups, out))
     return _pack(response)
+
+
+def _link_error(error: Exception) -> LinkError:
+    """The actor is to blame only if it was late, has died, or failed in its own code."""
+    if isinstance(error, GetTimeoutError):
+        return LinkError("it did not answer in time")
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    in_its_code = isinstance(error, RayTaskError) and not isinstance(cause, RayError)
+    kind = LinkError if in_its_code or isinstance(error, RayActorError) else ResourceError
+    return kind(f"Ray reports {type(cause).__name__}")
 
 
 def _store(batch: Batch) -> tuple[Any, Indices]:

@@ -1,5 +1,6 @@
 """The link within a node: a buffer that both ends map, and a Unix socket as the doorbell."""
 
+import logging
 import mmap
 import os
 import secrets
@@ -7,20 +8,24 @@ import select
 import socket
 import struct
 import threading
+import time
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from expert_actors.links.interface import Batch, LinkError, Reply
+from expert_actors.links.interface import Batch, LinkError, Reply, ResourceError
 from expert_actors.shard import Shard
 from moeray.kernels.devices import element_type
 from moeray.kernels.interface import AnyBackend, Groups, Rows
 from moeray.machine import never_preempt
 from moeray.spec import ExpertSpec
 
+logger = logging.getLogger(__name__)
+
+_ACCEPT_RETRY_SECONDS = 0.05
 _GREETING = struct.Struct("q")  # the most tokens in a hop; the buffer's descriptor comes with it
 _REQUEST = struct.Struct("5q")  # sequence number, layer, tokens, groups, assignments
 _REPLY = struct.Struct("qd")  # sequence number, busy seconds
@@ -66,20 +71,18 @@ class SharedMemoryLink:
         self, doorbell: str, experts: ExpertSpec, backend: AnyBackend, tokens: int
     ) -> None:
         self._sequence = 0
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        weakref.finalize(self, self._socket.close)
+        try:
+            self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            weakref.finalize(self, self._socket.close)
+            with os.fdopen(os.memfd_create("moeray-link"), "rb") as file:
+                self._buffer = _Buffer(file.fileno(), experts, backend, tokens)
+                self._socket.setblocking(False)  # a frozen actor's backlog can fill
+                self._socket.connect(doorbell)
+                socket.send_fds(self._socket, [_GREETING.pack(tokens)], [file.fileno()])
+        except (OSError, MemoryError) as error:
+            raise _link_error(error, "it refused the link") from None
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
-        file = os.memfd_create("moeray-link")
-        try:
-            self._buffer = _Buffer(file, experts, backend, tokens)
-            self._socket.setblocking(False)  # a frozen actor's backlog can fill
-            self._socket.connect(doorbell)
-            socket.send_fds(self._socket, [_GREETING.pack(tokens)], [file])
-        except OSError as error:
-            raise LinkError(f"it refused the link ({error.strerror})") from None
-        finally:
-            os.close(file)
 
     def send(self, batch: Batch, groups: Groups) -> None:
         extent = len(batch.hidden), len(groups.sizes), len(groups.tokens)
@@ -90,19 +93,26 @@ class SharedMemoryLink:
         request = _REQUEST.pack(self._sequence, batch.layer, *extent)
         try:
             self._socket.send(request, socket.MSG_NOSIGNAL)
-        except OSError:
-            raise LinkError("it closed the link") from None
+        except OSError as error:
+            raise _link_error(error, "it closed the link") from None
 
     def receive(self, timeout: float) -> Reply:
-        if not self._poll.poll(1000 * timeout):
-            raise LinkError("it did not answer in time")
         try:
+            if not self._poll.poll(1000 * timeout):
+                raise LinkError("it did not answer in time")
             sequence, busy_seconds = _REPLY.unpack(self._socket.recv(_REPLY.size))
-        except (OSError, struct.error):
-            raise LinkError("it closed the link") from None
+        except (OSError, struct.error) as error:
+            raise _link_error(error, "it closed the link") from None
         if sequence != self._sequence:
             raise LinkError("it answered another hop")
         return Reply(self._out, busy_seconds)
+
+
+def _link_error(error: Exception, actors_fault: str) -> LinkError:
+    """The actor's end can cause a broken connection, a full backlog or an empty reply, no more."""
+    if isinstance(error, ConnectionError | BlockingIOError | struct.error):
+        return LinkError(actors_fault)
+    return ResourceError(str(error) or type(error).__name__)
 
 
 def listen(shard: Shard) -> str:
@@ -116,14 +126,22 @@ def listen(shard: Shard) -> str:
 
 
 def _accept(listener: socket.socket, shard: Shard) -> None:
+    """It outlasts a want of descriptors or threads. The router sends its hop again meanwhile."""
     while True:
-        connection, _ = listener.accept()
+        try:
+            _admit(listener.accept()[0], shard)
+        except (OSError, MemoryError, RuntimeError):
+            time.sleep(_ACCEPT_RETRY_SECONDS)
+
+
+def _admit(connection: socket.socket, shard: Shard) -> None:
+    with ExitStack() as closing:
+        closing.enter_context(connection)
         # An abstract socket has no permissions of its own.
         peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         if _CREDENTIALS.unpack(peer)[1] == os.geteuid():
             threading.Thread(target=_serve, args=(connection, shard), daemon=True).start()
-        else:
-            connection.close()
+            closing.pop_all()
 
 
 def _serve(connection: socket.socket, shard: Shard) -> None:
@@ -132,14 +150,19 @@ def _serve(connection: socket.socket, shard: Shard) -> None:
     try:
         with connection, suppress(ConnectionError):
             _answer(connection, shard)
+    except (OSError, MemoryError) as error:
+        logger.warning("A router's link failed: %r", error)
     finally:
         shard.forget_replays()
 
 
 def _answer(connection: socket.socket, shard: Shard) -> None:
-    greeting, (file,), _, _ = socket.recv_fds(connection, _GREETING.size, 1)
-    buffer = _Buffer(file, shard.spec.experts, shard.backend, *_GREETING.unpack(greeting))
-    os.close(file)
+    greeting, files, _, _ = socket.recv_fds(connection, _GREETING.size, 1)
+    if not files:  # the router has given up, or this process has no descriptor left for it
+        return
+    with os.fdopen(files[0], "rb") as file:
+        tokens = _GREETING.unpack(greeting)
+        buffer = _Buffer(file.fileno(), shard.spec.experts, shard.backend, *tokens)
     while request := connection.recv(_REQUEST.size):
         sequence, layer, *extent = _REQUEST.unpack(request)
         views = buffer.views(*extent)
