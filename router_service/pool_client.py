@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import os
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, RayError
 
 from expert_actors.actor import own_device
 from expert_actors.failures import explain
@@ -43,33 +44,40 @@ class PoolClient:
         self._node_id = ray.get_runtime_context().get_node_id()
         self._loop = asyncio.get_running_loop()
         self._backend = backend
-        self._noted = self._supervisor.note_router.remote(self._node_id, own_device(), backend.name)
+        self._noted = self._supervisor.note_router.remote(
+            self._node_id, own_device(), backend.name, f"pid {os.getpid()} on {self.address}"
+        )
 
     def first_table(self) -> PoolTable:
         """Blocks until the pool serves."""
         ray.get(self._noted)
         table: PoolTable | None = None
         while table is None:
-            table, *_ = ray.get(self._supervisor.exchange.remote(self._name, 0, None, []))
+            table = ray.get(self._supervisor.exchange.remote(self._name, 0, None, {})).table
         return table
 
     async def follow(self, admin: Admin) -> None:
         """Take each new table, and report the load. Without a supervisor the last table serves."""
+        is_answered = True
         while True:
             view = admin.directory.view
-            stuck = [peer.member.id for peer in view.peers if peer.is_stuck]
-            news = self._name, view.table.version, admin.report(), stuck
+            stuck = {peer.member.id: str(peer.error) for peer in view.peers if peer.is_stuck}
+            ours = self._name, view.table.version, admin.report(), stuck
             try:
-                answer = await self._supervisor.exchange.remote(*news)
-            except RayError as error:
-                logger.warning("The supervisor does not answer: %s", explain(error))
+                news = await self._supervisor.exchange.remote(*ours)
+            except (RayError, OSError) as error:
+                if is_answered:
+                    logger.warning("The supervisor does not answer: %s", explain(error))
+                is_answered = False
                 await asyncio.sleep(1)
                 with suppress(ValueError, RayError):  # a new owner may have started another
                     self._supervisor = await asyncio.to_thread(find_supervisor, self._plan.pool)
             else:
-                table, admin.metrics.imbalance, self.other_routers = answer
-                if table:
-                    admin.directory.adopt(table)
+                is_answered = True
+                admin.metrics.imbalance, self.other_routers = news.imbalance, news.other_routers
+                admin.directory.note_repair_progress(news.repair_progress)
+                if news.table:
+                    admin.directory.adopt(news.table)
 
     def shares_cores(self, member: Member) -> bool:
         on_gpu = self._plan.router_on_gpu or (member.offer and member.offer.gpu_memory)
@@ -87,11 +95,17 @@ class PoolClient:
 
     def when_answering(self, member: Member, then: Callable[[], None]) -> None:
         async def probe() -> None:
-            await asyncio.sleep(_RETRY_SECONDS)
-            await member.handle.ping.options(max_task_retries=-1).remote()
-            then()
+            while True:
+                await asyncio.sleep(_RETRY_SECONDS)
+                try:
+                    await member.handle.ping.options(max_task_retries=-1).remote()
+                except ActorDiedError:
+                    return None
+                except (RayError, OSError):
+                    continue  # whatever failed the hop may fail a ping too
+                return then()
 
-        asyncio.run_coroutine_threadsafe(probe(), self._loop)  # it ends in error if the actor died
+        asyncio.run_coroutine_threadsafe(probe(), self._loop)
 
     async def scale(self, actors: int) -> None:
         await self._ask("scale", actors)
@@ -104,7 +118,12 @@ class PoolClient:
         return result
 
     async def _ask(self, method: str, *arguments: object) -> Any:
+        """If the client leaves or its deadline passes, the supervisor abandons the order."""
+        order = getattr(self._supervisor, method).remote(*arguments)
         try:
-            return await getattr(self._supervisor, method).remote(*arguments)
+            return await order
+        except asyncio.CancelledError:
+            ray.cancel(order, recursive=False)
+            raise
         except RayError as error:
             raise explain(error) from None

@@ -60,7 +60,7 @@ class Balancer:
     async def repair(self) -> None:
         """Load one copy of each missing expert. Without room, wait for a replacement."""
         seats = self._roster.seats("ready", "draining")
-        sound = [seat for seat in seats if seat.store not in self._mover.failing]
+        sound = [seat for seat in seats if seat.store not in self._mover.loader.failing]
         for chosen in sound, seats:
             if (stores := self._stores(chosen, self._withheld_from(chosen))).copies:
                 return await self._cover(stores, 1)
@@ -85,18 +85,19 @@ class Balancer:
             await self._carry_out(stores, placement)
         return result
 
-    async def rebalance_if_worthwhile(self, busiest_share: float) -> bool:
+    async def rebalance_if_worthwhile(self, busiest_share: float) -> Rebalance | None:
         def pays(before: float, after: float, moves: int) -> bool:
             moved_bytes = moves * self._capacity.model.expert_bytes
             return is_worth_moving(before, after, busiest_share, moved_bytes)
 
         if not (self.history.is_telling and pays(self.imbalance(), 1.0, 0)):
-            return False
+            return None
         stores = self._stores(self._roster.seats("ready"))
         result, placement = await _propose(self.history.loads(), stores)
-        if worthwhile := pays(result.imbalance_before, result.imbalance_after, result.moves):
-            await self._carry_out(stores, placement)
-        return worthwhile
+        if not pays(result.imbalance_before, result.imbalance_after, result.moves):
+            return None
+        await self._carry_out(stores, placement)
+        return result
 
     def _withheld_from(self, seats: list[Seat]) -> Counter[Location]:
         """An actor that is late still has its memory."""

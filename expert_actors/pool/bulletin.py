@@ -8,6 +8,7 @@ from expert_actors.table import PoolTable
 
 POLL_SECONDS = 1.0
 ABSENT_SECONDS = 2.5
+_POLL_SECONDS_IN_REPAIR = 0.2  # routers then wait to hear of its progress
 
 
 class Bulletin:
@@ -25,8 +26,10 @@ class Bulletin:
         """The table, as soon as it is newer than `version`. None if it is not within a second."""
         self._readers[router] = version, time.monotonic()
         if self.table is None or self.table.version <= version:
+            in_repair = self.table and not self.table.placement.any(axis=0).all()
+            seconds = _POLL_SECONDS_IN_REPAIR if in_repair else POLL_SECONDS
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._posted.wait(), POLL_SECONDS)
+                await asyncio.wait_for(self._posted.wait(), seconds)
         return self.table if self.table and self.table.version > version else None
 
     async def wait_until_read(self) -> None:

@@ -95,6 +95,12 @@ class Capacity:
             self.copies([s for s in seats if s.host.node_id != n], 1) for n in nodes
         )
 
+    def keeps_room(self, seats: Collection[Seat], fewer: Collection[Seat]) -> bool:
+        """Whether `fewer` survive the loss of an actor, and that of a node if `seats` do."""
+        if self.survives_node_loss(seats) and not self.survives_node_loss(fewer):
+            return False
+        return self.survives_actor_loss(fewer)
+
     def _slots(self, actors: list[Seat], neighbours: list[Seat]) -> int:
         """For the `actors` of one store, who are among the `neighbours` on its device."""
         first, limit = actors[0], self.settings.actor_memory_gib

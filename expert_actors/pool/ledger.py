@@ -8,6 +8,7 @@ from ray.experimental import internal_kv
 from expert_actors.nodes import ask_for_devices
 from expert_actors.placement.measures import Experts
 from expert_actors.pool.capacity import Seat
+from expert_actors.pool.repair import RepairProgress
 
 
 @dataclass
@@ -17,10 +18,12 @@ class Ledger:
     cpu_actors: int | None  # how many of those are not on GPUs; None if none is on one
     routers: dict[str, str] = field(default_factory=dict)  # the device of each node's router
     router_kernels: str = ""
+    router_starts: int = 0
     has_asked: bool = False  # for devices, of the autoscaler
     seats: dict[int, Seat] = field(default_factory=dict)  # the actors that have started
     contents: dict[str, Experts] = field(default_factory=dict)  # what each store has loaded
     settled: set[int] = field(default_factory=set)  # the actors that the placement was made for
+    repair: RepairProgress = field(default_factory=RepairProgress)
     next_id: int = 0
     version: int = 0  # 0 until the pool first serves
     moves: int = 0

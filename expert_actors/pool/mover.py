@@ -4,22 +4,25 @@ Any step may be cancelled, or fail. The table that was last published then still
 """
 
 import asyncio
-import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
 import ray
-from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+from ray.exceptions import RayError
 
 from expert_actors.placement.measures import Experts
 from expert_actors.pool.bulletin import Bulletin
 from expert_actors.pool.capacity import Capacity
+from expert_actors.pool.futures import together
 from expert_actors.pool.ledger import Ledger
+from expert_actors.pool.loader import Loader
 from expert_actors.pool.roster import Actor, Roster
 from expert_actors.table import PoolFacts, PoolTable
+from moeray.machine import GIB
 
 _WAVE_LAYERS = 4  # a store has both its old and its new experts for this many layers at a time
+_REPAIR_WAVE_BYTES = 2 * GIB  # for a store; about the most that a setback makes it read twice
 _FAREWELL_SECONDS = 2.0
 _LAST_HOP_SECONDS = 0.05  # for a hop that a router sent just before it took the new table
 
@@ -28,7 +31,7 @@ class Mover:
     def __init__(self, ledger: Ledger, roster: Roster, capacity: Capacity) -> None:
         self.bulletin = Bulletin()
         self.problem: str | None = None
-        self.failing: set[str] = set()  # stores whose last load failed
+        self.loader = Loader(ledger, roster, capacity.settings.failover_timeout)
         self._ledger = ledger
         self._roster = roster
         self._capacity = capacity
@@ -47,20 +50,21 @@ class Mover:
         return np.asarray(~np.any([self.nothing, *present], axis=0))
 
     async def move(self, target: Mapping[str, Experts], urgent: bool) -> None:
-        """Bring each store in `target` to those contents. In a hurry, do all layers at once."""
+        """Bring each store in `target` to those contents. What each wave loads is kept."""
         changes = [self.nothing, *(experts != self.contents(s) for s, experts in target.items())]
         layers = np.flatnonzero(np.any(changes, axis=(0, 2)))
-        size = len(self.nothing) if urgent else _WAVE_LAYERS
+        size = self._urgent_wave_layers(changes) if urgent else _WAVE_LAYERS
         for start in range(0, len(layers), size):
             wave = np.isin(np.arange(len(self.nothing)), layers[start : start + size])[:, None]
             step = {s: np.where(wave, experts, self.contents(s)) for s, experts in target.items()}
             changed = {s for s, experts in step.items() if (experts != self.contents(s)).any()}
             self._untidy |= changed
             added = {store: step[store] & ~self.contents(store) for store in changed}
-            await asyncio.gather(*(self._load(s, experts, urgent) for s, experts in added.items()))
+            await together(self.loader.load(s, experts, urgent) for s, experts in added.items())
             if self._ledger.version:
                 self._ledger.moves += sum(int(experts.sum()) for experts in added.values())
             self._ledger.contents |= step
+            self.problem = None
             await self.publish()
             await self.tidy()
 
@@ -69,7 +73,9 @@ class Mover:
         stores = {seat.store for seat in self._ledger.seats.values()}
         self._ledger.contents = {s: c for s, c in self._ledger.contents.items() if s in stores}
         self._told = {n: told for n, told in self._told.items() if n in self._roster.actors}
-        await asyncio.gather(*(self._tell(actor, widen=True) for actor in self._answering()))
+        self._ledger.repair.note_missing(int(self.missing().sum()))
+        free = [actor for actor in self._roster.answering() if not actor.is_loading]
+        await together(self._tell(actor, widen=True) for actor in free)
 
         members, seats = self._roster.members(), self._roster.seats("ready")
         served = [self._served(self._roster.actors[member.id]) for member in members]
@@ -94,9 +100,12 @@ class Mover:
     async def tidy(self) -> None:
         """Free what stores no longer need. All of a store's actors must first have let go of it."""
         for store in self._untidy - {seat.store for seat in self._roster.seats("late")}:
-            if actors := self._answering(store):
+            actors = self._roster.answering(store)
+            if any(actor.is_loading for actor in actors):
+                continue  # an abandoned load has yet to stop, and it may hang
+            if actors:
                 await self._let_routers_move_on()
-                await asyncio.gather(*(self._tell(actor, widen=False) for actor in actors))
+                await together(self._tell(actor, widen=False) for actor in actors)
                 self._ledger.version += 1  # past that of any load that was given up
                 self._ledger.save()
                 await actors[0].handle.keep_only.remote(self.contents(store), self._ledger.version)
@@ -117,40 +126,23 @@ class Mover:
             for actor in actors:
                 ray.kill(actor.handle)
 
-    def _answering(self, store: str | None = None) -> list[Actor]:
-        actors = self._roster.in_state("ready", "draining")
-        return [actor for actor in actors if actor.seat and store in (None, actor.seat.store)]
+    def _urgent_wave_layers(self, changes: list[Experts]) -> int:
+        """The first load is one wave, because routers begin with the first table."""
+        if not self._ledger.version:
+            return len(self.nothing)
+        experts_in_a_layer = int(np.sum(changes, axis=2).max(initial=1))
+        layer_bytes = experts_in_a_layer * self._capacity.model.expert_bytes
+        return max(1, _REPAIR_WAVE_BYTES // layer_bytes)
 
     def _served(self, actor: Actor) -> Experts:
         if actor.seat is None or actor.state == "late" or actor.id not in self._told:
             return self.nothing
         return self._told[actor.id][0] & self.contents(actor.seat.store)
 
-    async def _load(self, store: str, experts: Experts, urgent: bool) -> None:
-        """The store's actors share the reading."""
-        if not (actors := self._answering(store)):
-            raise ActorUnavailableError("No actor of the store answers.", None)
-        runs = np.array_split(np.flatnonzero(experts), len(actors))
-        version, ticket, orders = self._ledger.version + 1, secrets.token_hex(8), []
-        for actor, run in zip(actors, runs, strict=True):
-            if len(run):
-                part = np.isin(np.arange(experts.size), run).reshape(experts.shape)
-                orders.append(actor.handle.load.remote(part, version, urgent, ticket))
-        try:
-            await asyncio.gather(*orders)
-            self.failing.discard(store)
-        except asyncio.CancelledError:
-            for actor in actors:
-                actor.handle.abandon.remote(ticket)
-            raise
-        except RayTaskError:
-            self.failing.add(store)
-            raise
-
     async def _tell(self, actor: Actor, widen: bool) -> None:
         """Have it serve its store's contents, and with `widen` also whatever it serves now."""
         assert actor.seat
-        neighbours = sum(other.place == actor.place for other in self._answering())
+        neighbours = sum(other.place == actor.place for other in self._roster.answering())
         threads = max(1, actor.seat.host.cores // max(neighbours, 1))
         old, old_threads = self._told.get(actor.id, (self.nothing, 0))
         new = self.contents(actor.seat.store) | (old & widen)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expert_actors.pool.bulletin import ABSENT_SECONDS
+from expert_actors.table import PoolTable
 from moeray.results import Load, RouterStatus
 
 
@@ -34,6 +35,16 @@ class Report:
         efforts = {n: (self.effort(n), other.effort(n)) for n in {*self.actors, *other.actors}}
         actors = {n: (a[0] + b[0], a[1] + b[1]) for n, (a, b) in efforts.items()}
         return Report(self.routers + other.routers, load, actors)
+
+
+@dataclass(frozen=True)
+class News:
+    """What a router gets for its report."""
+
+    table: PoolTable | None  # if there is a newer one than it has
+    imbalance: float
+    other_routers: Report | None
+    repair_progress: int  # changes for as long as missing experts are on their way back
 
 
 class Reports:

@@ -6,24 +6,25 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
 from expert_actors.actor import remote_actor_class
 from expert_actors.failures import explain
-from expert_actors.nodes import devices_by_node
+from expert_actors.nodes import devices_by_node, live_nodes
 from expert_actors.pool.capacity import Seat
+from expert_actors.pool.futures import as_future
 from expert_actors.pool.hiring import Place, cpu_place, gpu_place, is_crowded, require_same_bits
 from expert_actors.pool.ledger import Ledger
-from expert_actors.table import Host, Member, PoolSettings, ServedModel, State
+from expert_actors.table import Heartbeat, Host, Member, PoolSettings, ServedModel, State
 from moeray.errors import MoerayError, StartupError
 
 logger = logging.getLogger(__name__)
 
+PULSE_SECONDS = 0.5
 _NAME_PREFIX = "expert-"
-_PULSE_SECONDS = 0.5
 _LATE_SECONDS = 1.0
 _DEAD_SECONDS = 10.0
 _DEAD_SECONDS_WHILE_STARTING = 60.0  # loading libraries holds the GIL, at a low priority
@@ -45,8 +46,13 @@ class Actor:
     place: Place
     host: Host | None = None
     seat: Seat | None = None
+    replaces: int | None = None
     started_at: float = 0.0
     silence: float = 0.0
+    progress: int = 0  # as its last heartbeat gave it
+    stall: float = 0.0  # seconds for which that has not changed
+    load: asyncio.Future[None] | None = None  # its latest
+    verdict: str | None = None  # why the supervisor ends it
     totals: tuple[int, float] | None = None  # its work and busy seconds
     task: asyncio.Task[None] | None = None
 
@@ -57,6 +63,18 @@ class Actor:
         if self.silence >= _LATE_SECONDS:
             return "late"
         return "draining" if self.seat.draining else "ready"
+
+    @property
+    def is_loading(self) -> bool:
+        return self.load is not None and not self.load.done()
+
+    @property
+    def label(self) -> str:
+        """Which actor it is and where, for the log."""
+        if self.host is None:
+            return f"{self.id} (on node {self.place.node[:8]})"
+        device = f", {self.seat.offer.device}" if self.seat else ""
+        return f"{self.id} (pid {self.host.pid} on {self.host.address}{device})"
 
 
 class Roster:
@@ -72,6 +90,8 @@ class Roster:
         self._unfit: set[str] = set()  # nodes where the last start failed
         self._short_lives = self._failed_starts = 0
         self._next_start = 0.0
+        self._unreplaced: list[int] = []  # lost actors
+        self._has_no_place = False
 
     @property
     def wanted(self) -> int:
@@ -90,6 +110,10 @@ class Roster:
 
     def in_state(self, *states: State) -> list[Actor]:
         return [actor for actor in self.actors.values() if actor.state in states]
+
+    def answering(self, store: str | None = None) -> list[Actor]:
+        actors = self.in_state("ready", "draining")
+        return [actor for actor in actors if actor.seat and store in (None, actor.seat.store)]
 
     def seats(self, *states: State) -> list[Seat]:
         return [actor.seat for actor in self.in_state(*states) if actor.seat]
@@ -112,7 +136,9 @@ class Roster:
             try:
                 place = self._choose_place()
             except StartupError as error:
-                self.failure = error
+                if self._ledger.version and not self._has_no_place:
+                    logger.warning("An actor cannot be started: %s", error)
+                self.failure, self._has_no_place = error, True
                 return
             # Ray may start actors in any order, and two small shares could spoil a GPU's large one.
             unplaced = (a.place for a in self.actors.values() if a.host is None)
@@ -129,7 +155,9 @@ class Roster:
                 enable_task_events=False,  # they would slow every object-store hop
             )
             handle = actor_class.remote(self._model, place.gpu_share > 0, self._settings.namespace)
-            self._follow(Actor(number, handle, place))
+            replaces = self._unreplaced.pop(0) if self._unreplaced else None
+            self._follow(Actor(number, handle, place, replaces=replaces))
+        self._unreplaced, self._has_no_place = [], False
 
     def strike_off(self, actor: Actor) -> None:
         """Leave an actor out of the next table. Its process is the caller's to end."""
@@ -138,10 +166,11 @@ class Roster:
         if actor.task and actor.task is not asyncio.current_task():
             actor.task.cancel()
 
-    def condemn(self, number: int) -> None:
+    def condemn(self, number: int, verdict: str) -> None:
         """End an actor, which is then replaced like any that died."""
-        if number in self.actors:
-            ray.kill(self.actors[number].handle)
+        if (actor := self.actors.get(number)) and not actor.verdict:
+            actor.verdict = verdict
+            ray.kill(actor.handle)
 
     def misplaced(self) -> Seat | None:
         """An actor that shares its device, though another is emptier, as after a node joins."""
@@ -179,7 +208,8 @@ class Roster:
                     await self._start(actor)
         except* (RayError, MoerayError) as group:
             (error, *_) = group.exceptions
-            logger.warning("Actor %d is lost: %r", actor.id, error)
+            if self._ledger.version:  # before that, the server's start fails with this error
+                logger.warning("Actor %s is lost: %s.", actor.label, _cause_of_loss(actor, error))
             if actor.seat is None or not self._ledger.version:
                 self._start_failed(actor, error)
             elif actor.silence:  # its node may be gone, which Ray takes longer to notice
@@ -187,7 +217,9 @@ class Roster:
         lived = time.monotonic() - actor.started_at if actor.seat else 0.0
         self._short_lives = self._short_lives + 1 if lived < _SHORT_LIFE_SECONDS else 0
         self._next_start = time.monotonic() + back_off(self._short_lives)
-        self._ledger.restarts += actor in self.staying()
+        if actor in self.staying():
+            self._ledger.restarts += 1
+            self._unreplaced.append(actor.id)
         self.strike_off(actor)
         ray.kill(actor.handle)
         self.setback.set()
@@ -213,24 +245,64 @@ class Roster:
         actor.seat = self._ledger.seats[actor.id] = Seat(actor.id, actor.place, host, offer)
         self._unfit.discard(host.node_id)
         actor.started_at, actor.silence, self._failed_starts = time.monotonic(), 0.0, 0
+        if actor.replaces is not None:
+            logger.info("Actor %s replaces actor %d.", actor.label, actor.replaces)
 
     async def _take_pulse(self, actor: Actor) -> None:
         """Silence is counted in waits, so a pause of this process is not held against the actor."""
         ping = actor.handle.ping.options(max_task_retries=-1)  # a network error is only silence
         while True:
-            pulse = asyncio.wrap_future(ping.remote().future())
-            while not (await asyncio.wait([pulse], timeout=_PULSE_SECONDS))[0]:
-                before = actor.state
-                actor.silence += _PULSE_SECONDS
-                if actor.state != before:
-                    self.setback.set()
-                if actor.silence >= (_DEAD_SECONDS if actor.seat else _DEAD_SECONDS_WHILE_STARTING):
-                    waits = actor.place.gpu_share and not actor.host
-                    hint = " Other work on the cluster may hold its GPU." if waits else ""
-                    raise MoerayError(f"Actor {actor.id} was silent for {actor.silence:g} s.{hint}")
-            heartbeat = pulse.result()
-            actor.totals, actor.silence = (heartbeat.work, heartbeat.busy_seconds), 0.0
-            await asyncio.sleep(_PULSE_SECONDS)
+            pulse = as_future(ping.remote())
+            while not (await asyncio.wait([pulse], timeout=PULSE_SECONDS))[0]:
+                self._note_silence(actor)
+            self._note_heartbeat(actor, pulse.result())
+            await asyncio.sleep(PULSE_SECONDS)
+
+    def _note_silence(self, actor: Actor) -> None:
+        before = actor.state
+        actor.silence += PULSE_SECONDS
+        if actor.state != before:
+            logger.warning("Actor %s is late: silent for %g s.", actor.label, actor.silence)
+            self.setback.set()
+        if actor.seat is None and actor.silence < _DEAD_SECONDS:
+            self._ledger.repair.note_activity()  # a process cannot answer as it loads libraries
+        if actor.silence >= (_DEAD_SECONDS if actor.seat else _DEAD_SECONDS_WHILE_STARTING):
+            waits = actor.place.gpu_share and not actor.host
+            hint = ", and other work on the cluster may hold its GPU" if waits else ""
+            _give_up(actor, f"was silent for {actor.silence:g} s{hint}")
+
+    def _note_heartbeat(self, actor: Actor, heartbeat: Heartbeat) -> None:
+        if actor.state == "late":
+            logger.info("Actor %s answers again, after %g s.", actor.label, actor.silence)
+        actor.totals, actor.silence = (heartbeat.work, heartbeat.busy_seconds), 0.0
+        if heartbeat.progress != actor.progress:
+            actor.progress, actor.stall = heartbeat.progress, 0.0
+            self._ledger.repair.note_activity()
+            return
+        actor.stall += PULSE_SECONDS
+        if actor.seat is None and self._ledger.version:
+            # It may be waiting for a kernel that another actor of its node compiles.
+            stall = min(
+                a.stall for a in self.in_state("starting") if a.place.node == actor.place.node
+            )
+            if stall >= max(_DEAD_SECONDS_WHILE_STARTING, self._settings.failover_timeout):
+                _give_up(actor, f"got no further with its start for {stall:g} s")
+
+
+def _give_up(actor: Actor, fault: str) -> NoReturn:
+    actor.verdict = actor.verdict or f"it {fault}"
+    raise MoerayError(f"Actor {actor.id} {fault}.")
+
+
+def _cause_of_loss(actor: Actor, error: BaseException) -> str:
+    if actor.verdict:
+        return actor.verdict
+    if isinstance(error, OutOfMemoryError):
+        return "Ray ended it, because its node ran out of memory"
+    if isinstance(error, RayActorError):
+        return "its process ended" if actor.place.node in live_nodes() else "its node is gone"
+    reason = str(explain(error)).rstrip(".")
+    return reason if actor.seat else f"it could not start. {reason}"
 
 
 def running_actors(namespace: str) -> dict[int, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from expert_actors.links.interface import LinkError
 from expert_actors.table import PoolTable
 from moeray.errors import Unavailable
 from moeray.spec import ExpertSpec
@@ -30,22 +31,23 @@ class Directory:
     ) -> None:
         self.timeout = timeout
         self.view: View
+        self.repair_progress = 0
         self._guessed_pace = experts.parameters / _GUESSED_RATE
         self._metrics = metrics
         self._changed = threading.Condition()
         self._peers: dict[int, Peer] = {}
-        self._broken_since: float | None = None
+        self._stalled_since: float | None = None  # while experts are missing: the last progress
         self.adopt(table)
 
     @property
     def problem(self) -> str | None:
-        """Why requests fail. While missing experts are expected back in time, they only wait."""
-        if (since := self._broken_since) is None:
+        """Why requests fail. While missing experts are on their way back, they only wait."""
+        if (since := self._stalled_since) is None:
             return None
         if reason := self.view.table.problem:
             return f"Some experts have no actor, and cannot be loaded. {reason}"
         if time.monotonic() - since > self.timeout:
-            return f"Some experts have had no actor for over {self.timeout:g} s."
+            return f"Some experts have had no actor for over {self.timeout:g} s, with no progress."
         return None
 
     def adopt(self, table: PoolTable) -> None:
@@ -55,11 +57,20 @@ class Directory:
             for member in table.members:
                 peer = known.get(member.id) or Peer(member, loads[member.id], self._guessed_pace)
                 peer.member, self._peers[member.id] = member, peer
+            if known:
+                self._forgive_outdated_hops(table)
             self._refresh(table)
 
-    def suspect(self, peer: Peer) -> None:
+    def note_repair_progress(self, count: int) -> None:
+        """Whenever the supervisor's count changes, the timeout begins again."""
         with self._changed:
-            peer.failed()
+            if count != self.repair_progress and self._stalled_since:
+                self._stalled_since = time.monotonic()
+            self.repair_progress = count
+
+    def suspect(self, peer: Peer, error: LinkError) -> None:
+        with self._changed:
+            peer.failed(error)
             self._refresh(self.view.table)
 
     def clear(self, peer: Peer) -> None:
@@ -77,12 +88,19 @@ class Directory:
                     self._changed.wait(0.1)
         return view
 
+    def _forgive_outdated_hops(self, table: PoolTable) -> None:
+        """An actor rightly refuses experts that it gave up before this router heard of that."""
+        held = dict(zip((member.id for member in table.members), table.placement, strict=True))
+        for peer, before in zip(self.view.peers, self.view.table.placement, strict=True):
+            if (before & ~held.get(peer.member.id, before)).any():
+                peer.misses = 0
+
     def _refresh(self, table: PoolTable) -> None:
         peers = tuple(self._peers.values())
         holds = table.placement.transpose(1, 0, 2).copy()
         holds[:, [peer.suspect for peer in peers]] = False
         whole: list[bool] = np.all(holds.any(axis=1), axis=1).tolist()
-        self._broken_since = None if all(whole) else self._broken_since or time.monotonic()
+        self._stalled_since = None if all(whole) else self._stalled_since or time.monotonic()
         self.view = View(table, peers, holds, whole)
         self._metrics.show(table, holds.sum(axis=1))
         self._changed.notify_all()

@@ -3,6 +3,7 @@
 A hop changes nothing in an actor, so failing over is sending it again without the one that failed.
 """
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from expert_actors.links.interface import Batch, Link, LinkError, Reply
+from expert_actors.links.interface import Batch, Link, LinkError, Reply, ResourceError
 from expert_actors.table import Member
 from moeray.errors import Unavailable
 from moeray.kernels.grouping import Grouping, group_assignments, work_of
@@ -20,7 +21,10 @@ from router_service.dispatch.directory import Directory
 from router_service.dispatch.peer import Peer
 from router_service.metrics.pool import PoolMetrics
 
+logger = logging.getLogger(__name__)
+
 _LEAST_WAIT_SECONDS = 0.05
+_MOST_REPAIRS = 3  # for one hop, which may itself be what ends the actors
 
 
 class Reach(Protocol):
@@ -41,6 +45,7 @@ class _Call:
     batch: Batch
     failures: int  # the peer's, when this was sent
     link: Link | None = None  # once it is on its way
+    error: LinkError | None = None  # or why it never was
 
 
 @dataclass(slots=True)
@@ -89,13 +94,9 @@ class Dispatcher:
 
     def receive(self, hop: Hop) -> tuple[list[Rows], Indices]:
         """The actors' rows, valid until the next `send`, and where each assignment is in them."""
-        give_up_at = None
-        while (rows := self._collect(hop)) is None:
-            self._metrics.failovers.inc()
-            give_up_at = give_up_at or time.perf_counter() + self._directory.timeout
-            if time.perf_counter() > give_up_at:
-                raise Unavailable(f"No actor ran a step within {self._directory.timeout:g} s.")
-            hop = self.send(hop.layer, hop.hidden, hop.choices)
+        rows = self._collect(hop)
+        if rows is None:
+            hop, rows = self._fail_over(hop)
         return rows, hop.grouping.rows
 
     def settle(self) -> None:
@@ -107,9 +108,24 @@ class Dispatcher:
         try:
             link = peer.idle_links.pop() if peer.idle_links else self._reach.open_link(peer.member)
             link.send(call.batch, call.groups)
-        except LinkError:
-            return
-        call.link = link
+            call.link = link
+        except LinkError as error:
+            call.error = _without_traceback(error)
+
+    def _fail_over(self, hop: Hop) -> tuple[Hop, list[Rows]]:
+        """Send it until it succeeds. After a wait for a repair, the timeout begins again."""
+        directory, repairs = self._directory, 0
+        give_up_at = time.perf_counter() + directory.timeout
+        while time.perf_counter() <= give_up_at:
+            self._metrics.failovers.inc()
+            progress = directory.repair_progress
+            hop = self.send(hop.layer, hop.hidden, hop.choices)
+            if directory.repair_progress != progress and repairs < _MOST_REPAIRS:
+                give_up_at, repairs = time.perf_counter() + directory.timeout, repairs + 1
+            if (rows := self._collect(hop)) is not None:
+                return hop, rows
+        cause = next((f": {call.error}" for call in hop.calls if call.error), "")
+        raise Unavailable(f"No actor ran a step within {directory.timeout:g} s{cause}.")
 
     def _collect(self, hop: Hop) -> list[Rows] | None:
         """Every actor's rows, or None if any failed. Only work that is used is counted."""
@@ -130,14 +146,27 @@ class Dispatcher:
             return None
         size = len(call.groups.tokens) * call.batch.hidden.strides[0]
         deadline = since + peer.allowance(work_of(call.groups), self._queued_work, size)
-        try:
-            if call.link:
+        if call.link:
+            try:
                 reply = call.link.receive(max(deadline - time.perf_counter(), _LEAST_WAIT_SECONDS))
                 peer.idle_links.append(call.link)
                 return reply
-        except LinkError:
-            pass
-        self.settle()  # or its earlier answers would make up for this miss
-        self._directory.suspect(peer)
-        self._reach.when_answering(peer.member, lambda: self._directory.clear(peer))
+            except LinkError as error:
+                call.error = _without_traceback(error)
+        assert call.error
+        self._suspect(peer, call.error)
         return None
+
+    def _suspect(self, peer: Peer, error: LinkError) -> None:
+        self.settle()  # or its earlier answers would make up for this miss
+        # The supervisor logs what becomes of an actor, but only the router knows its own troubles.
+        is_news = isinstance(error, ResourceError) and not isinstance(peer.error, ResourceError)
+        level = logging.WARNING if is_news else logging.DEBUG
+        logger.log(level, "A hop to actor %d failed, and is sent again: %s.", peer.member.id, error)
+        self._directory.suspect(peer, error)
+        self._reach.when_answering(peer.member, lambda: self._directory.clear(peer))
+
+
+def _without_traceback(error: LinkError) -> LinkError:
+    """A copy that can be kept. The original's frames would keep the failed link open."""
+    return type(error)(*error.args)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from expert_actors.links.interface import Link
+from expert_actors.links.interface import Link, LinkError, ResourceError
 from expert_actors.table import Member
 from router_service.metrics.pool import ActorLoad
 
@@ -21,8 +21,9 @@ class Peer:
     pace: float  # seconds for a unit of work; a guess until its first hop
     idle_links: list[Link] = field(default_factory=list)  # each hop in flight has its own
     suspect: bool = False  # it failed a hop, and gets no more until it answers a ping
-    misses: int = 0  # hops failed in a row
+    misses: int = 0  # hops failed in a row, by its own fault
     failures: int = 0  # and in all
+    error: LinkError | None = None  # why its last hop failed, if it did
 
     @property
     def is_stuck(self) -> bool:
@@ -37,13 +38,15 @@ class Peer:
         pace = busy_seconds / work
         if self.load.rows and not self.misses:  # one hiccup must not scare the work away
             pace = self.pace + _SMOOTHING * (min(pace, 3 * self.pace) - self.pace)
-        self.pace, self.misses = pace, 0
+        self.pace, self.misses, self.error = pace, 0, None
 
     def rested(self, best_pace: float) -> None:
         """An actor that gets no work cannot show that it has sped up, so it is slowly forgiven."""
         self.pace = max(self.pace * _FORGIVENESS, best_pace * _FORGIVENESS)
 
-    def failed(self) -> None:
-        """Its links are retired, because a frozen actor can wake and write to one."""
-        self.idle_links, self.suspect = [], True
-        self.misses, self.failures = self.misses + 1, self.failures + 1
+    def failed(self, error: LinkError) -> None:
+        """If it is to blame, its links are retired: a frozen actor can wake and write to one."""
+        self.suspect, self.error = True, error
+        if not isinstance(error, ResourceError):
+            self.idle_links = []
+            self.misses, self.failures = self.misses + 1, self.failures + 1

@@ -50,6 +50,22 @@ def test_room_to_survive(budget, nodes, stores, actor, node):
     assert (capacity.survives_actor_loss(pool), capacity.survives_node_loss(pool)) == (actor, node)
 
 
+@pytest.mark.parametrize(
+    ("budget", "nodes", "stores", "may_shrink"),
+    [
+        (None, "aa", "ss", False),
+        (None, "aaa", "sss", True),
+        (4, "aaa", "stu", False),
+        (4, "aaaa", "stuv", True),
+        (None, "aab", "sst", False),
+        (None, "abb", "stt", True),
+    ],
+)
+def test_an_idle_pool_keeps_the_room_to_survive(budget, nodes, stores, may_shrink):
+    pool = seats(nodes, stores)
+    assert new_capacity(budget).keeps_room(pool, pool[:-1]) == may_shrink
+
+
 def test_a_shortfall_names_its_cause():
     capacity = new_capacity(4)
     assert capacity.shortfall(seats("aa", "st"), 1) is None

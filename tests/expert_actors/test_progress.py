@@ -3,6 +3,7 @@
 import threading
 from pathlib import Path
 
+from expert_actors.pool.repair import RepairProgress
 from expert_actors.progress import Progress
 from moeray.checkpoint.files import ModelFiles
 from tests.support.served import wait_until
@@ -36,3 +37,38 @@ def test_a_start_progresses_while_its_download_grows(tmp_path, monkeypatch):
         blobs.mkdir(parents=True)
         (blobs / "weights.incomplete").write_bytes(b"x" * (1 << 20))
         assert progress.read() >= before + (1 << 20) // 512
+
+
+def counts(repair):
+    before = repair.count
+    repair.note_activity()
+    return repair.count > before
+
+
+def test_only_an_outage_has_progress():
+    repair = RepairProgress()
+    assert not counts(repair)
+    repair.note_missing(8)
+    assert all(counts(repair) for _ in range(1000))
+    repair.note_missing(0)
+    assert not counts(repair)
+
+
+def test_a_crash_loop_stops_counting_until_it_gets_further():
+    repair, counted = RepairProgress(), []
+    for _ in range(8):  # each replacement loads some experts, and dies with them
+        for missing in 8, 6:
+            repair.note_missing(missing)
+        counted.append(counts(repair))
+        repair.note_setback()
+    assert counted == [True] * 4 + [False] * 4
+    repair.note_missing(5)
+    assert counts(repair)
+
+
+def test_the_loss_of_many_actors_at_once_is_no_crash_loop():
+    repair = RepairProgress()
+    for lost in range(1, 17):
+        repair.note_missing(lost)
+        repair.note_setback()
+    assert counts(repair)

@@ -1,12 +1,24 @@
 """The router's half of failover, against shards that the test breaks."""
 
+import errno
+import os
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
+from ray.exceptions import ActorDiedError, GetTimeoutError, ObjectStoreFullError, RayTaskError
 
+from expert_actors.links.interface import Batch, LinkError, ResourceError
+from expert_actors.links.object_store import ObjectStoreLink
 from moeray import Unavailable
+from moeray.kernels.interface import Groups
+from router_service.dispatch.dispatcher import Dispatcher
 from tests.support.local import bits, crash, local_server, sabotage
 from tests.support.requests import REQUESTS
 from tests.support.served import wait_until
@@ -14,6 +26,7 @@ from tests.support.served import wait_until
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 
 STREAMS = REQUESTS[:8]
+HOP = 0, np.full((2, 75), 0x3F80, np.uint16), np.int32([[0, 1, 2], [5, 6, 7]])
 
 
 @pytest.fixture(scope="module")
@@ -96,3 +109,148 @@ def test_when_mending_is_impossible_requests_do_not_wait(folder):
         server.admin.directory.adopt(replace(lost, problem="The disk is gone."))
         with pytest.raises(Unavailable, match="The disk is gone"):
             server.generate(**STREAMS[0])
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The time by which the router times out, which only the test moves on."""
+    clock = SimpleNamespace(now=1.0)
+    clock.monotonic = clock.perf_counter = lambda: clock.now
+    for module in "directory", "dispatcher":
+        monkeypatch.setattr(f"router_service.dispatch.{module}.time", clock)
+    return clock
+
+
+def hop_rows(server):
+    dispatcher = Dispatcher(server.admin.directory, server.pool, server.admin.metrics)
+    parts, order = dispatcher.receive(dispatcher.send(*HOP))
+    return np.concatenate(parts)[order].tolist()
+
+
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_a_long_repair_times_out_only_when_it_stands_still(folder, clock, is_mended):
+    with local_server(folder, failover_timeout=60) as server, ThreadPoolExecutor() as threads:
+        directory, expected = server.admin.directory, hop_rows(server)
+        run, server.pool.probes = server.shards[0].run, []
+        server.shards[0].run = lambda *given: crash(given[3])
+        rows = threads.submit(hop_rows, server)
+        for count in range(1, 11):
+            wait_until(lambda: server.pool.probes and server.metric("failovers_total"))
+            clock.now += 59
+            directory.note_repair_progress(count)
+            assert server.admin.status().healthy
+        if is_mended:
+            server.pool.probes.pop()()  # the first try after the repair fails too
+            wait_until(lambda: server.pool.probes)
+            server.shards[0].run = run
+            server.pool.probes.pop()()
+            assert rows.result() == expected
+        else:
+            clock.now += 61
+            directory.note_repair_progress(10)
+            with pytest.raises(Unavailable, match="over 60 s, with no progress"):
+                rows.result()
+
+
+def test_a_hop_that_ends_every_repaired_actor_is_given_up(folder, clock):
+    with local_server(folder, failover_timeout=60) as server, ThreadPoolExecutor() as threads:
+        server.shards[0].run, server.pool.probes = lambda *given: crash(given[3]), []
+        rows, repairs = threads.submit(hop_rows, server), 0
+        while not rows.done():
+            wait_until(lambda n=repairs: rows.done() or server.metric("failovers_total") > n)
+            repairs, clock.now = repairs + 1, clock.now + 50
+            server.admin.directory.note_repair_progress(repairs)
+            server.pool.probes.pop()()
+            assert repairs < 10
+        with pytest.raises(Unavailable, match="within 60 s: it closed the link"):
+            rows.result()
+
+
+@contextmanager
+def descriptors_left(count):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    highest = max(map(int, os.listdir("/proc/self/fd")))  # noqa: PTH208
+    with ExitStack() as undo:
+        undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 10, limits[1]))
+        taken = []
+        with suppress(OSError):
+            while True:
+                taken.append(os.open(os.devnull, os.O_RDONLY))
+        for file in taken[:count]:
+            os.close(file)
+        for file in taken[count:]:
+            undo.callback(os.close, file)
+        yield
+
+
+@pytest.mark.parametrize("left", range(4))
+def test_a_hop_outlasts_a_want_of_descriptors_at_either_end(folder, left):
+    """The router's socket, buffer and mapping take one each. Then the actor's end runs out."""
+    with local_server(folder, expert_actors=1) as server, ThreadPoolExecutor() as threads:
+        expected, (peer,) = hop_rows(server), server.admin.directory.view.peers
+        kept, peer.idle_links, server.pool.probes = peer.idle_links, [], []
+        with descriptors_left(left):
+            rows = threads.submit(hop_rows, server)
+            wait_until(lambda: server.pool.probes or rows.done())
+        server.pool.probes.pop()()
+        assert rows.result() == expected
+        assert peer.idle_links != kept
+
+
+@pytest.mark.parametrize(
+    ("target", "error"),
+    [
+        ("ray.put", ObjectStoreFullError()),
+        ("ray.put", RuntimeError("Ray's raylet does not answer")),
+        ("mmap.mmap", OSError(errno.ENOMEM, "Cannot allocate memory")),
+        ("os.memfd_create", OSError(errno.EMFILE, "Too many open files")),
+    ],
+)
+def test_the_routers_own_fault_is_held_against_no_actor(
+    folder, undisturbed, monkeypatch, caplog, target, error
+):
+    with local_server(folder) as server, ThreadPoolExecutor() as threads:
+        failing = Mock(side_effect=error)
+        with monkeypatch.context() as patch:
+            patch.setattr(target, failing)
+            if target == "ray.put":
+                patch.setattr("expert_actors.links.object_store.INLINE_BYTES", 0)
+                patch.setattr(server.pool, "open_link", lambda member: ObjectStoreLink(None))
+            answers = threads.submit(server.generate_all, STREAMS)
+            wait_until(lambda: failing.call_count > 50 or answers.done())
+            assert [peer.misses for peer in server.admin.directory.view.peers] == [0, 0]
+        assert [bits(answer) for answer in answers.result()] == undisturbed
+    warnings = [record for record in caplog.records if record.levelname == "WARNING"]
+    assert [record.args[0] for record in warnings] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (GetTimeoutError(), LinkError),
+        (ActorDiedError(), LinkError),
+        (RayTaskError("run", "", ValueError()), LinkError),
+        (RayTaskError("run", "", ObjectStoreFullError()), ResourceError),
+        (ObjectStoreFullError(), ResourceError),
+        (OSError(errno.EMFILE, "Too many open files"), ResourceError),
+    ],
+)
+def test_whose_fault_a_failed_ray_call_is(monkeypatch, error, kind):
+    monkeypatch.setattr("ray.get", Mock(side_effect=error))
+    link, groups = ObjectStoreLink(Mock()), Groups(np.int32([[0, 1]]), np.int32([0]))
+    link.send(Batch(0, HOP[1], [groups.tokens]), groups)
+    with pytest.raises(LinkError) as raised:
+        link.receive(1)
+    assert raised.type is kind
+
+
+def test_hops_sent_by_an_outdated_table_are_held_against_no_actor(folder):
+    with local_server(folder, expert_replicas=2) as server:
+        directory = server.admin.directory
+        for peer in directory.view.peers * 5:
+            directory.suspect(peer, LinkError("it closed the link"))
+        placement = directory.view.table.placement.copy()
+        placement[0, 0, 0] = False
+        directory.adopt(replace(directory.view.table, placement=placement))
+        assert [peer.is_stuck for peer in directory.view.peers] == [False, True]

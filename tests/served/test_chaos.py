@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
     ("flags", "faults"),
     [
         (["--link", "auto", "--no-share-experts", "--expert-replicas", 2], 8),
-        pytest.param(["--link", "object-store"], 5, marks=pytest.mark.extra),
+        (["--link", "object-store"], 5),
     ],
     ids=["shared-memory", "object-store"],
 )
@@ -25,6 +25,7 @@ def test_no_request_fails_no_bit_changes_and_nothing_grows(folder, flags, faults
             server.client.scale(3)
             after = footprint(server)
         assert server.stop() == ""
+    assert "Traceback" not in server.log()
     assert done["hits"] >= (done["kill"] + done["freeze"] + done["hang"]) / 2
     for name in "link buffers", "stores", "processes":
         assert after[name] <= before[name], name

@@ -4,6 +4,7 @@ import fcntl
 import json
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +13,16 @@ import psutil
 import pytest
 
 from moeray import InvalidRequest, MoerayError, NotFound, Refused, Unavailable
-from tests.support.chaos import failovers, is_whole, process_of, send, undisturbed_traffic
+from tests.support.chaos import (
+    PATIENCE,
+    failovers,
+    is_whole,
+    logs_once,
+    process_of,
+    restore_two_halves,
+    send,
+    undisturbed_traffic,
+)
 from tests.support.local import bits
 from tests.support.prometheus import DASHBOARD, query, running_prometheus, scrapes
 from tests.support.requests import REQUESTS
@@ -34,14 +44,13 @@ def running(checkpoint):
     with serving(checkpoint, "--no-share-experts", "--no-rebalance") as server:
         yield server
         assert server.stop() == ""
+        assert "Traceback" not in server.log()
 
 
 @pytest.fixture
 def pool(running):
     """Two actors, with one copy of each expert."""
-    running.client.scale(2)
-    running.client.rebalance(EVEN)
-    assert [actor.experts for actor in running.client.status().actors] == [8, 8]
+    restore_two_halves(running)
     return running
 
 
@@ -59,16 +68,24 @@ def store_of(pid):
 
 def test_a_kill_without_a_replica_fails_no_request(pool):
     before = pool.client.status()
-    with undisturbed_traffic(pool, STREAMS):
-        send(before.actors[0].pid, signal.SIGKILL)
-        wait_until(lambda: pool.client.status().restarts > before.restarts and is_whole(pool))
+    actor = before.actors[0]
+    lost = (
+        rf"WARNING Actor {actor.id} \(pid {actor.pid} on {actor.node}, cpu\) is lost: its process"
+    )
+    replaced = rf"INFO Actor \d+ \(pid .*\) replaces actor {actor.id}\."
+    with undisturbed_traffic(pool, STREAMS), logs_once(pool, lost, replaced, " is lost"):
+        send(actor.pid, signal.SIGKILL)
+        wait_until(lambda: pool.client.status().restarts > before.restarts)
+        wait_until(lambda: is_whole(pool), PATIENCE)
     assert pool.client.status().actors[0].pid == before.actors[1].pid
     assert pool.metrics()["moeray_actor_restarts_total",] == before.restarts + 1
 
 
 def test_a_frozen_actor_is_worked_around_and_spared_if_it_wakes(pool):
     before, failed = pool.client.status(), failovers(pool)
-    with undisturbed_traffic(pool, STREAMS) as traffic:
+    actor = rf"Actor {before.actors[0].id} \(.*\)"
+    lines = f"WARNING {actor} is late", f"INFO {actor} answers again"
+    with undisturbed_traffic(pool, STREAMS) as traffic, logs_once(pool, *lines):
         send(before.actors[0].pid, signal.SIGSTOP)
         wait_until(lambda: pool.client.status().actors[1].experts == 16)
         answers = traffic.answers
@@ -91,11 +108,13 @@ def test_tokens_flow_while_a_move_is_held_up(pool):
             assert not move.done()
         assert move.result().imbalance_after < 1.01 < 1.9 < move.result().imbalance_before
     assert pool.metrics()["moeray_expert_replicas", "3", "0"] == 2
-    assert pool.client.rebalance(skewed()).moves == 0
+    with logs_once(pool, r"INFO Rebalanced on request: loaded 0 experts, imbalance 1\.0"):
+        assert pool.client.rebalance(skewed()).moves == 0
 
 
 def test_scaling_and_draining_from_the_command_line(pool):
-    with undisturbed_traffic(pool, STREAMS):
+    lines = "INFO Scaled from 2 to 3 actors, on request", r"INFO Drained actor \d+ \(pid"
+    with undisturbed_traffic(pool, STREAMS), logs_once(pool, *lines):
         assert moeray("scale", 3, "--server", pool.address).returncode == 0
         first, *others = pool.client.status().actors
         assert [actor.experts > 0 for actor in (first, *others)] == [True] * 3
@@ -123,7 +142,8 @@ def test_orders_that_cannot_be_met_change_nothing(pool):
     if psutil.virtual_memory().total < 200 << 30:
         with pytest.raises(Refused, match="Too little memory for 1022 more"):
             pool.client.scale(1024)
-    with pytest.raises(NotFound, match="no actor 999"):
+    refusal = "INFO The order to drain actor 999 is refused: There is no actor 999"
+    with logs_once(pool, refusal), pytest.raises(NotFound, match="no actor 999"):
         pool.client.drain(999)
     for loads, message in (
         (np.ones((3, 8)), "shape"),
@@ -172,11 +192,13 @@ def test_the_pool_outlives_its_supervisor_and_its_router(pool):
             return False
 
     before, expected = pids(), bits(pool.client.generate("Hi", max_tokens=9, logprobs=1))
-    with undisturbed_traffic(pool, STREAMS):
+    restart = "WARNING The supervisor has restarted, and taken over 2 actors"
+    with undisturbed_traffic(pool, STREAMS), logs_once(pool, restart):
         process_of(pool, "Supervisor").kill()
         assert pool.client.rebalance(skewed()).moves > 0
-    process_of(pool, "ServeReplica").kill()
-    wait_until(answers, 90)
+    with logs_once(pool, r"WARNING A router has restarted \(pid \d+ on"):
+        process_of(pool, "ServeReplica").kill()
+        wait_until(answers, 90)
     assert pids() == before
     assert bits(pool.client.generate("Hi", max_tokens=9, logprobs=1)) == expected
 
@@ -217,7 +239,6 @@ def test_rebalancing_from_prometheus_history(pool, prometheus):
     wait_until(lambda: query(prometheus, marks["expr"]))
 
 
-@pytest.mark.extra
 def test_a_tight_pool_scales_rebalances_and_mends_by_itself(folder):
     budget = 6.5 * 2 * (3 * 75 * 37 * 2) / 2**30  # six of a layer's eight experts
     flags = "--expert-actors", 3, "--min-actors", 2, "--max-actors", 3, "--rebalance-interval", 0.5
@@ -234,7 +255,20 @@ def test_a_tight_pool_scales_rebalances_and_mends_by_itself(folder):
 
         status = server.client.status()
         assert not status.survives_actor_loss
+        assert server.log().count("INFO Scaling from 3 to 2 actors, because they were busy") == 1
+        assert "INFO Rebalanced for the recent load: loaded" in server.log()
+        with pytest.raises(Refused, match="fewer than the 2 actors of --min-actors"):
+            server.client.drain(status.actors[0].id)
         with undisturbed_traffic(server, STREAMS):
             send(status.actors[0].pid, signal.SIGKILL)
-            wait_until(lambda: server.client.status().restarts and is_whole(server))
+            wait_until(lambda: server.client.status().restarts and is_whole(server), PATIENCE)
         assert max(actor.experts for actor in server.client.status().actors) <= 2 * 6
+
+
+def test_an_idle_pool_shrinks_only_as_far_as_it_survives_a_loss(folder):
+    flags = "--expert-actors", 3, "--max-actors", 4, "--rebalance-interval", 0.1
+    with serving(folder, *flags) as server:
+        wait_until(lambda: len(server.client.status().actors) == 2)
+        time.sleep(2)  # for several more reviews
+        status = server.client.status()
+    assert (status.wanted_actors, status.survives_actor_loss) == (2, True)

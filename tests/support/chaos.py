@@ -66,10 +66,37 @@ def undisturbed_traffic(server, requests):
     assert traffic.failures == []
 
 
+@contextmanager
+def logs_once(server, *patterns):
+    """What happens in here writes exactly one line of the log for each pattern."""
+
+    def counts():
+        return [len(re.findall(pattern, server.log()[start:])) for pattern in patterns]
+
+    start = len(server.log())
+    yield
+    with suppress(AssertionError):
+        wait_until(lambda: all(counts()), PATIENCE)
+    assert counts() == [1] * len(patterns), server.log()[start:]
+
+
 def is_whole(server):
     status = server.client.status()
     ready = [actor.state == "ready" and actor.experts for actor in status.actors]
     return len(ready) == status.wanted_actors and all(ready) and status.fewest_replicas > 0
+
+
+def restore_two_halves(server):
+    """Make it two actors with half of the tiny model's experts each."""
+
+    def halve():
+        server.client.scale(2)
+        server.client.rebalance(np.ones((2, 8)))
+        return [actor.experts for actor in server.client.status().actors]
+
+    if halve() != [8, 8]:  # on a busy machine one has seemed slower, which a new one cannot
+        server.client.scale(1)
+        assert halve() == [8, 8]
 
 
 def process_of(server, name):

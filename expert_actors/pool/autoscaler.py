@@ -1,0 +1,93 @@
+"""Asks Ray's autoscaler for the devices that the pool could use, or as many as are allowed."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from ray.core.generated import autoscaler_pb2
+from ray.exceptions import RayError
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+from expert_actors.nodes import ask_for_devices
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 2.0
+_STATUS_TIMEOUT_SECONDS = 10
+_ASK_AGAIN_SECONDS = 300.0  # the cluster's limits may have changed
+
+Ask = Callable[[int, int], Awaitable[bool]]  # for GPUs and cores; says whether they are allowed
+
+
+class DeviceRequest:
+    """The pool's standing request, which a task of its own keeps within the cluster's limits."""
+
+    def __init__(self) -> None:
+        self._wanted: tuple[int, int] | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def set(self, gpus: int, cores: int) -> None:
+        if (gpus, cores) != self._wanted:
+            if self._task:
+                self._task.cancel()
+            self._wanted = gpus, cores
+            self._task = asyncio.create_task(_keep_asking(gpus, cores))
+
+
+async def ask_for_most(ask: Ask, gpus: int, cores: int) -> tuple[int, int]:
+    """Leave the largest request standing that is allowed, and return it.
+
+    Version 2 of the autoscaler adds no node at all for a request beyond `max_workers`. It tells
+    nobody its limits, only whether a request fits them, so this bisects.
+    """
+    if not await ask(gpus, cores):
+        gpus = await _largest(lambda count: ask(count, 0), gpus)
+        cores = await _largest(partial(ask, gpus), cores)
+        await ask(gpus, cores)
+    return gpus, cores
+
+
+async def _largest(is_allowed: Callable[[int], Awaitable[bool]], most: int) -> int:
+    least = 0
+    while least < most:
+        middle = (least + most + 1) // 2
+        if await is_allowed(middle):
+            least = middle
+        else:
+            most = middle - 1
+    return least
+
+
+async def _keep_asking(gpus: int, cores: int) -> None:
+    known = gpus, cores
+    while True:
+        try:
+            allowed = await ask_for_most(_ask_ray, gpus, cores)
+        except RayError as error:
+            logger.warning("Ray's autoscaler cannot be asked: %s", type(error).__name__)
+        else:
+            if allowed not in (known, (gpus, cores)):
+                text = "The cluster's limits allow %d GPUs and %d cores, of %d and %d asked for."
+                logger.warning(text, *allowed, gpus, cores)
+            known = allowed
+        await asyncio.sleep(_ASK_AGAIN_SECONDS)
+
+
+async def _ask_ray(gpus: int, cores: int) -> bool:
+    """Only version 2 gives a verdict. Under version 1, which grants what it can, or with no
+    autoscaler, the request stands and this waits on."""
+    ask_for_devices(gpus, cores)
+    asked_at = (await _cluster_status()).cluster_resource_state.cluster_resource_state_version
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        verdict = (await _cluster_status()).autoscaling_state
+        if verdict.last_seen_cluster_resource_state_version > asked_at:
+            return not verdict.infeasible_cluster_resource_constraints
+
+
+async def _cluster_status() -> Any:
+    client = internal_kv_get_gcs_client()
+    reply = await asyncio.to_thread(client.get_cluster_status, timeout_s=_STATUS_TIMEOUT_SECONDS)
+    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]

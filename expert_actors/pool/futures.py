@@ -1,0 +1,22 @@
+"""Waiting for several things at once, without leaving any of them behind."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import Any
+
+
+def as_future(reference: Any) -> asyncio.Future[Any]:
+    """The outcome of a Ray call. If it fails when nobody waits any more, asyncio logs nothing."""
+    future = asyncio.wrap_future(reference.future())
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return future
+
+
+async def together(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Like `asyncio.gather`, but the first failure cancels the rest."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for coroutine in coroutines:
+                tasks.create_task(coroutine)
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None

@@ -1,0 +1,129 @@
+"""Decides how many actors the pool has, and which of them leave."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ray
+
+from expert_actors.nodes import live_nodes
+from expert_actors.pool.autoscaler import DeviceRequest
+from expert_actors.pool.capacity import Capacity, Seat
+from expert_actors.pool.hiring import ACTORS_PER_GPU, no_gpu_left
+from expert_actors.pool.ledger import Ledger
+from expert_actors.pool.policy import autoscale
+from expert_actors.pool.roster import Actor, Roster
+from expert_actors.table import PoolSettings
+from moeray.errors import Refused
+from moeray.machine import PROCESS_BYTES, available_memory
+
+logger = logging.getLogger(__name__)
+
+
+class Scaler:
+    """It only sets the size and marks those who leave. The supervisor makes the pool follow."""
+
+    def __init__(
+        self, settings: PoolSettings, ledger: Ledger, roster: Roster, capacity: Capacity
+    ) -> None:
+        self._settings = settings
+        self._ledger = ledger
+        self._roster = roster
+        self._capacity = capacity
+        self._request = DeviceRequest()
+
+    @contextmanager
+    def resizing(self, wanted: int, leaving: list[Actor]) -> Iterator[None]:
+        """Set the size. If the wait in here fails or is cancelled, the earlier size returns."""
+        if shortfall := self._shortfall(wanted, leaving):
+            raise Refused(shortfall)
+        ledger = self._ledger
+        before = ledger.wanted_actors, ledger.cpu_actors, ledger.has_asked
+        ledger.wanted_actors, self._roster.failure = wanted, None
+        self.send_away(leaving)
+        self.ask_for_devices()
+        try:
+            yield
+        except BaseException:
+            have_left = leaving and not any(actor.id in self._roster.actors for actor in leaving)
+            if not have_left:
+                self._go_back(*before)
+            raise
+
+    def review(self, busy_shares: list[float]) -> None:
+        """Add or remove one actor, if `--max-actors` is set and their busy time calls for it."""
+        settings, size = self._settings, self._ledger.wanted_actors
+        if not settings.max_actors or len(busy_shares) != size:
+            return
+        wanted = autoscale(busy_shares, settings.min_actors or 1, settings.max_actors)
+        leaving = self.surplus(wanted)
+        if wanted == size or self._shortfall(wanted, leaving):
+            return
+        seats, fewer = self._seats_without([]), self._seats_without(leaving)
+        if leaving and not settings.min_actors and not self._capacity.keeps_room(seats, fewer):
+            return
+        self._ledger.wanted_actors = wanted
+        text = "Scaling from %d to %d actors, because they were busy %.0f%% of the time."
+        logger.info(text, size, wanted, 100 * sum(busy_shares) / size)
+
+    def ask_for_devices(self) -> None:
+        """Machines cost money, so a pool that has never grown asks for none."""
+        ledger = self._ledger
+        wanted = ledger.wanted_actors
+        ledger.has_asked |= wanted > self._settings.expert_actors
+        if ledger.has_asked:
+            ledger.save()
+            cores = wanted if ledger.cpu_actors is None else ledger.cpu_actors
+            self._request.set(wanted - cores, cores)
+
+    def surplus(self, wanted: int) -> list[Actor]:
+        """Who would go: those that do not serve, or else the newest of the most crowded device."""
+        staying, leaving = self._roster.staying(), []
+        while len(staying) > wanted:
+            devices = {actor: actor.seat and actor.seat.location for actor in staying}
+            crowds = Counter(devices.values())
+            on_gpus = [actor for actor in staying if actor.place.gpu_share]
+            on_cpus = [actor for actor in staying if actor not in on_gpus]
+            candidates = on_gpus if len(on_gpus) > 1 else on_cpus or on_gpus  # keep one on a GPU
+            leaving.append(
+                max(candidates, key=lambda a: (a.state != "ready", crowds[devices[a]], a.id))
+            )
+            staying.remove(leaving[-1])
+        return leaving
+
+    def send_away(self, leaving: list[Actor]) -> None:
+        for actor in leaving:
+            if self._ledger.cpu_actors and not actor.place.gpu_share:
+                self._ledger.cpu_actors -= actor in self._roster.staying()
+            if actor.seat:
+                actor.seat.draining = True
+            else:
+                self._roster.strike_off(actor)
+                ray.kill(actor.handle)
+
+    def _go_back(self, wanted: int, cpu_actors: int | None, has_asked: bool) -> None:
+        ledger = self._ledger
+        if ledger.has_asked and not has_asked:
+            self._request.set(0, 0)
+        ledger.wanted_actors, ledger.cpu_actors, ledger.has_asked = wanted, cpu_actors, has_asked
+        for seat in ledger.seats.values():
+            seat.draining = False
+        ledger.settled.clear()
+        self.ask_for_devices()
+
+    def _shortfall(self, wanted: int, leaving: list[Actor]) -> str | None:
+        if wanted < (fewest := self._settings.min_actors or 0):
+            return f"That would leave fewer than the {fewest} actors of --min-actors."
+        added = wanted - self._ledger.wanted_actors
+        nodes = live_nodes().values()
+        if added * PROCESS_BYTES > len(nodes) * available_memory():  # taking each to be like this
+            return f"Too little memory for {added} more actors' processes."
+        gpus, cpu_actors = int(sum(node.get("GPU", 0) for node in nodes)), self._ledger.cpu_actors
+        if cpu_actors is not None and added > 0 and wanted > cpu_actors + ACTORS_PER_GPU * gpus:
+            return no_gpu_left(gpus)
+        seats = self._seats_without(leaving)
+        return self._capacity.shortfall(seats, self._settings.expert_replicas) if leaving else None
+
+    def _seats_without(self, leaving: list[Actor]) -> list[Seat]:
+        return [a.seat for a in self._roster.staying() if a.seat and a not in leaving]
