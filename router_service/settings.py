@@ -83,12 +83,19 @@ class Settings(BaseSettings):
     rebalance_interval: float = Field(
         30, ge=0.1, description="Seconds between reviews of the balance and of the pool's size."
     )
-    min_actors: int | None = Field(None, ge=1, description="The fewest actors to scale down to.")
+    min_actors: int | None = Field(
+        None,
+        ge=1,
+        description="The fewest actors to scale or drain down to. By default, autoscaling keeps "
+        "enough to survive losing one.",
+    )
     max_actors: int | None = Field(
         None, ge=1, le=MOST_ACTORS, description="Scale by the actors' busy time, up to this many."
     )
     failover_timeout: float = Field(
-        60, gt=0, description="Seconds that requests wait for a lost expert before they fail."
+        60,
+        gt=0,
+        description="Seconds that requests wait for a repair that makes no progress.",
     )
     link: Literal["auto", "object-store"] = Field(
         "auto", description="How the router reaches actors. auto uses shared memory within a node."
