@@ -38,7 +38,6 @@ def test_two_actors_that_share_their_experts(server, folder):
     assert [(actor.link, actor.experts) for actor in actors] == [("shared-memory", 16)] * 2
 
 
-@pytest.mark.extra
 def test_pools_of_other_sizes_under_preemption(checkpoints):
     folder, _ = checkpoints("fp8_deepseek")
     expected, page_bytes = alone(folder), 3 * (6 + 35) * 64 * 2

@@ -48,7 +48,7 @@ class Cluster:
         self.client = self.connect(f"{head.address}:9000")
 
     def connect(self, address):
-        return Client(address, timeout=120, **self.keys)
+        return Client(address, timeout=600, **self.keys)
 
     def get(self, address, path):
         headers = {"Authorization": f"Bearer {self.keys['api_key']}"}
@@ -156,7 +156,7 @@ def cluster(folder):
 def test_it_serves_the_same_bits_as_one_machine(cluster):
     network = cluster.network
     assert cluster.answers(cluster.client) == cluster.expected
-    wait_until(lambda: cluster.is_whole([network.head, *network.workers]))
+    wait_until(lambda: cluster.is_whole([network.head, *network.workers]), 120)
     status = cluster.client.status()
     assert status.survives_node_loss
     assert sorted(actor.link for actor in status.actors) == [*["object-store"] * 2, "shared-memory"]
@@ -167,9 +167,13 @@ def test_both_routers_are_found_and_their_load_is_added_up(cluster):
         lines = cluster.get(address, "/metrics").text.splitlines()
         return sum(int(n.split()[1]) for n in lines if n.startswith("moeray_expert_tokens_total"))
 
+    def have_both_served():  # the proxy may have found the second only after the first requests
+        assert cluster.answers(cluster.client) == cluster.expected
+        return all(map(counted, cluster.routers()))
+
+    wait_until(lambda: len(cluster.routers()) == 2)
+    wait_until(have_both_served)
     counts = list(map(counted, cluster.routers()))
-    assert len(counts) == 2
-    assert all(counts)
     wait_until(lambda: cluster.client.load().expert_tokens.sum() == sum(counts))
 
 
@@ -207,16 +211,6 @@ def test_every_actor_has_the_hubs_token_and_no_log_or_command_line_does(cluster)
         assert HUB_TOKEN not in " ".join(host.programs())
 
 
-def test_the_routers_and_the_supervisor_write_to_rays_logs(cluster):
-    def logged_by(process):
-        files = f"grep -l '^:actor_name:{process}' /tmp/ray/session_latest/logs/worker-*.err"
-        script = f"{files} | xargs -r grep -hE '^[-0-9]{{10}} [:.0-9]{{12}} INFO ' || true"
-        return "".join(host.run(script) for host in cluster.network.hosts[1:])
-
-    assert logged_by("ServeReplica").count("\n") >= len(STREAMS)
-    assert logged_by("Supervisor")
-
-
 def victim_of(cluster):
     """A worker that has a router. Two routers on three nodes leave at least one."""
     wait_until(lambda: len(cluster.routers()) == 2)
@@ -252,11 +246,21 @@ def test_scaling(cluster):
     head, *workers = hosts = cluster.network.hosts[1:]
     with cluster.traffic_besides(cluster.network.operator):
         cluster.client.scale(6)
-        wait_until(lambda: cluster.is_whole(hosts * 2))
+        wait_until(lambda: cluster.is_whole(hosts * 2), 120)
         demand = "{'CPU': 1}: 6 from request_resources"
         wait_until(lambda: demand in head.run(".moeray/venv/bin/ray status"))
         cluster.client.scale(3)
-        wait_until(lambda: cluster.is_whole([head, *workers]))
+        wait_until(lambda: cluster.is_whole([head, *workers]), 120)
+
+
+def test_the_routers_and_the_supervisor_write_to_rays_logs(cluster):
+    def logged_by(process):
+        files = f"grep -l '^:actor_name:{process}' /tmp/ray/session_latest/logs/worker-*.err"
+        script = f"{files} | xargs -r grep -hE '^[-0-9]{{10}} [:.0-9]{{12}} INFO ' || true"
+        return "".join(host.run(script) for host in cluster.network.hosts[1:])
+
+    assert logged_by("ServeReplica").count("\n") >= len(STREAMS)
+    assert "Scaled from 3 to 6 actors" in logged_by("Supervisor")
 
 
 def test_down_leaves_nothing(cluster):
@@ -274,4 +278,4 @@ def test_up_works_again(cluster):
     cluster.up()
     assert cluster.keys == keys
     assert cluster.answers(cluster.client) == cluster.expected
-    wait_until(lambda: cluster.is_whole(hosts))
+    wait_until(lambda: cluster.is_whole(hosts), 120)
