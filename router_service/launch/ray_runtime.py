@@ -37,6 +37,7 @@ from router_service.settings import Settings
 
 _OBJECT_STORE_BYTES = 1 << 30
 _LONGEST_TEMP_PATH = 24  # Ray puts sockets some 80 bytes deeper, and their paths end at 107
+_HUB_PATHS = {"HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH"}
 
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -165,6 +166,8 @@ def keep_ray_private(home: Path) -> None:
         XDG_CACHE_HOME=user_cache_dir(),
         PYTHONUSERBASE=site.getuserbase(),
     )
+    for name in _HUB_PATHS & os.environ.keys():  # the hub's library would expand ~ too late
+        os.environ[name] = str(Path(os.environ[name]).expanduser())
     os.environ["HOME"] = str(home)
 
 

@@ -202,13 +202,14 @@ subprocess.run([sys.executable, "-c", worker], check=True)
 
 
 @pytest.mark.slow
-def test_saved_token_and_cache_are_found_from_rays_private_home(hub, tmp_path):
+@pytest.mark.parametrize("given", [{}, {"HF_HOME": "~/.cache/huggingface"}])
+def test_saved_token_and_cache_are_found_from_rays_private_home(hub, tmp_path, given):
     hub.gated.add(NAME)
     saved = tmp_path / "home/.cache/huggingface"
     saved.mkdir(parents=True)
     (saved / "token").write_text(hub.token)  # as `hf auth login` does
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "XDG_"))}
-    variables |= {"HOME": tmp_path / "home", "HF_ENDPOINT": hub.url}
+    variables |= {"HOME": tmp_path / "home", "HF_ENDPOINT": hub.url} | given
     variables["HF_HUB_DISABLE_TELEMETRY"] = "1"
     launcher = [sys.executable, "-c", LAUNCHER, tmp_path]
     assert subprocess.check_output(launcher, env=variables, text=True).startswith(str(saved))

@@ -162,21 +162,22 @@ def test_orders_that_cannot_be_met_change_nothing(pool):
 
 
 def test_without_the_checkpoint_a_scale_up_fails_and_a_loss_is_reported(pool, checkpoint):
-    weights, aside = checkpoint / "model.safetensors", checkpoint / "aside"
+    weights, refusal = checkpoint / "model.safetensors", "model.safetensors is not the file"
     expected = bits(pool.client.generate("Hi", max_tokens=9, logprobs=1))
-    weights.rename(aside)
+    first = weights.read_bytes()
+    weights.write_bytes(b"")  # in place: a file that was only renamed would go on serving
     try:
-        with undisturbed_traffic(pool, STREAMS), pytest.raises(MoerayError, match="has no file"):
+        with undisturbed_traffic(pool, STREAMS), pytest.raises(MoerayError, match=refusal):
             pool.client.scale(3)
         wait_until(lambda: is_whole(pool))
         assert pool.client.status().wanted_actors == 2
 
         send(pool.client.status().actors[0].pid, signal.SIGKILL)
-        with pytest.raises(Unavailable, match="has no file"):
+        with pytest.raises(Unavailable, match=refusal):
             pool.client.generate("Hi", max_tokens=9)
         assert pool.http.get("/health").status_code == 503
     finally:
-        aside.rename(weights)
+        weights.write_bytes(first)
     wait_until(lambda: pool.http.get("/health").status_code == 200, 60)
     assert bits(pool.client.generate("Hi", max_tokens=9, logprobs=1)) == expected
 
