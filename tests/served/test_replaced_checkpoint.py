@@ -20,6 +20,8 @@ from tests.support.versions import rename_over, tuned
 
 pytestmark = pytest.mark.slow
 
+MESSAGES = [{"role": "user", "content": "Hi"}]
+
 # The head computes nothing. The worker sees none of its processes, and has a copy of the model.
 CLUSTER = """
 import pathlib, subprocess, sys
@@ -60,8 +62,7 @@ signal.pause()
 
 
 def answer(server):
-    messages = [{"role": "user", "content": "Hi"}]
-    return bits(server.client.generate(messages, max_tokens=9, logprobs=1, seed=1))
+    return bits(server.client.generate(MESSAGES, max_tokens=9, logprobs=1, seed=1))
 
 
 def health(server):
@@ -107,7 +108,9 @@ def test_the_first_weights_go_on_serving_or_are_refused_by_name(folder, tmp_path
         old.write_bytes(other)  # in place, so the first weights are now only in memory
         assert answer(server) == expected
         lose_router(server, 503)
-        assert str(weights) in health(server).text
+        chat = server.http.post("/v1/chat/completions", json={"messages": MESSAGES})
+        for response in health(server), chat:
+            assert (response.status_code, str(weights) in response.text) == (503, True)
         with pytest.raises(Unavailable, match=f"{weights} is not the file"):
             answer(server)
 
