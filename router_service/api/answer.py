@@ -33,7 +33,7 @@ class Answer:
             tool_calls=parts.calls,
             token_ids=tokens,
             prompt_tokens=self.sequence.prompt_length,
-            cached_tokens=self.sequence.reused or 0,
+            cached_tokens=self.sequence.reused,
             finish_reason="tool_calls" if parts.calls and reason == "stop" else reason,
             logprobs=[self._logprob(token, update.score) for token in tokens if update.score],
             routed_experts=update.routing,

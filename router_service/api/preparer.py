@@ -61,7 +61,7 @@ class Preparer:
         self._check_details(request, request.n * sum(len(prompt.tokens) for prompt in prompts))
         matcher = self.grammars.compile(request)
 
-        answers = []
+        answers, identity = [], object()
         for index in range(len(prompts) * request.n):
             prompt = prompts[index // request.n]
             room = self.max_model_len - len(prompt.tokens)
@@ -75,6 +75,7 @@ class Preparer:
                 prompt_logprobs=request.prompt_logprobs,
                 wants_routing=request.routed_experts,
                 salt=request.cache_salt,
+                request=identity,
             )
             reader = self._reader(request, prompt)
             answers.append(Answer(index, sequence, self.tokenizer, request.stop, reader))

@@ -8,10 +8,12 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import TypeVar
 
 from moeray.kernels.interface import PAGE_TOKENS
 
 Window = int | None
+Owner = TypeVar("Owner", bound=Hashable)
 
 
 def pages_for(tokens: int) -> int:
@@ -46,6 +48,13 @@ class _Group:
     def held(self, owner: Hashable) -> int:
         return len(self.holdings[owner].pages) if owner in self.holdings else 0
 
+    def shortfall(self, owner: Hashable, tokens: int) -> int:
+        """How many more pages `owner` needs at once on its way to this length."""
+        wanted, holding = pages_for(tokens), self.holdings[owner]
+        if self.window:  # which can begin in the middle of a page
+            wanted = min(wanted, holding.expired + pages_for(self.window) + 1)
+        return max(wanted - len(holding.pages), 0)
+
     def first_seen(self, position: int) -> int:
         """The first page that a query at `position` sees."""
         return max(0, position + 1 - self.window) // PAGE_TOKENS if self.window else 0
@@ -76,6 +85,10 @@ class _Group:
         while len(self._kept) > self._most_kept:
             self._free.append(self._evict())
 
+    def release(self, owner: Hashable) -> None:
+        if holding := self.holdings.pop(owner, None):
+            self.give_back(holding.pages[holding.expired :])
+
     def blank_runs(self) -> list[range]:
         """Also puts the lowest on top, so that those in use stay close together."""
         self._free.sort(reverse=True)
@@ -99,8 +112,14 @@ class PageAllocator:
         """The share in use of the fullest group."""
         return max((1 - group.available / group.size for group in self._groups), default=0.0)
 
-    def reuse(self, owner: Hashable, digests: Sequence[bytes]) -> int:
-        """Start `owner` on the longest known prefix of these pages. Returns its tokens."""
+    def knows(self, digest: bytes) -> bool:
+        return any(digest in group.by_digest for group in self._groups)
+
+    def reuse(self, owner: Hashable, digests: Sequence[bytes], at_least: int = 0) -> int:
+        """Move `owner` to the end of the longest known prefix of these pages, and return that.
+
+        If the prefix has fewer than `at_least` tokens, it stays where it is, and that is returned.
+        """
         missed = [-1] * len(self._groups)  # the latest page that each group lacks
         count = 0
         for index, digest in enumerate(digests):
@@ -113,25 +132,31 @@ class PageAllocator:
                 m < group.first_seen(end) for m, group in zip(missed, self._groups, strict=True)
             ):
                 count = index + 1
+        if count * PAGE_TOKENS < at_least:
+            return at_least
         for group in self._groups:
             first = group.first_seen(count * PAGE_TOKENS)
             pages = [0] * first + [group.take(digest) for digest in digests[first:count]]
+            group.release(owner)
             group.holdings[owner] = _Holding(pages, first, count)
         return count * PAGE_TOKENS
 
-    def could_hold(self, owner: Hashable, tokens: int) -> bool:
-        """Whether the available pages are enough for `owner` to reach this length."""
+    def could_hold(self, lengths: Mapping[Owner, int]) -> bool:
+        """Whether the available pages are enough for each owner to reach its length."""
         return all(
-            min(pages_for(tokens) - group.held(owner), pages_for(group.window or tokens))
-            <= group.available
+            sum(group.shortfall(*each) for each in lengths.items()) <= group.available
             for group in self._groups
         )
 
+    def reach(self, owner: Hashable) -> int:
+        """The length that `owner` could grow to now."""
+        return PAGE_TOKENS * min(group.held(owner) + group.available for group in self._groups)
+
     def grow(self, owner: Hashable, tokens: int) -> bool:
         """Give `owner` pages for its first `tokens` positions, in every group or in none."""
-        wanted = pages_for(tokens)
-        if any(wanted - group.held(owner) > group.available for group in self._groups):
+        if tokens > self.reach(owner):
             return False
+        wanted = pages_for(tokens)
         for group in self._groups:
             pages = group.holdings.setdefault(owner, _Holding()).pages
             pages += [group.take() for _ in range(wanted - len(pages))]
@@ -150,8 +175,7 @@ class PageAllocator:
 
     def release(self, owner: Hashable) -> None:
         for group in self._groups:
-            if holding := group.holdings.pop(owner, None):
-                group.give_back(holding.pages[holding.expired :])
+            group.release(owner)
 
     def blank_runs(self) -> dict[Window, list[range]]:
         """The pages that are neither used nor kept."""

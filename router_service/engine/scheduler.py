@@ -1,12 +1,17 @@
 """Decides which tokens each step runs. It touches no tensors."""
 
-from collections import deque
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import count
 
 from moeray.kernels.interface import PAGE_TOKENS
 from router_service.engine.pages import PageAllocator, Window
 from router_service.engine.sequence import Sequence
+
+_OLDEST_PROMPTS_SHARE = 0.25  # of a step's prompt tokens, however many shorter prompts there are
+
+Ends = dict[Sequence, int]  # for each sequence in the step being planned, where its chunk ends
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,14 @@ class Chunk:
 
 
 class Scheduler:
-    """First come, first served. When pages run out the newest request yields, and is recomputed."""
+    """Shares the running places, the KV cache and each step's tokens fairly among requests.
+
+    - A free place goes to the request that has the fewest, and then to the oldest.
+    - Every decoding sequence runs in every step. Prompts share the rest of it: the oldest gets a
+      fixed part, so that it always moves on, and then the shortest go first.
+    - When places or pages run out, the request with the most places gives up its newest sequence,
+      which is recomputed later.
+    """
 
     def __init__(
         self,
@@ -38,8 +50,10 @@ class Scheduler:
     ) -> None:
         """`beside_streams` is the most prompt tokens in a step that some stream waits for."""
         self.pages = pages
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first; only the last can be in its prefill
+        # Each sequence has its number in the order of arrival.
+        self.waiting: dict[Sequence, int] = {}
+        self.running: dict[Sequence, int] = {}
+        self._arrivals = count()
         self._step_tokens = step_tokens
         self._max_running = min(max_running, step_tokens)
         self._on_preemption = on_preemption
@@ -50,76 +64,145 @@ class Scheduler:
         return len(self.waiting) + len(self.running)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting[sequence] = next(self._arrivals)
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence and free its pages, if it is still here."""
-        for queue in self.running, self.waiting:
-            if sequence in queue:
-                queue.remove(sequence)
+        self.running.pop(sequence, None)
+        self.waiting.pop(sequence, None)
         self.pages.release(sequence)
 
     def schedule(self) -> list[Chunk]:
-        chunks: list[Chunk] = []
-        budget = self._step_tokens
-        # A lone stream has no prompt beside it, and keeps the whole budget for its draft.
-        if len(self) > 1 and (streams := sum(each.is_decoding for each in self.running)):
-            budget = min(budget, streams + self._beside_streams)
-        while budget and (len(chunks) < len(self.running) or self._admit(chunks)):
-            sequence = self.running[len(chunks)]
-            end = min(len(sequence.tokens), sequence.cached + budget)
-            while not self.pages.grow(sequence, end):
-                if self._preempt_newest() is sequence:
-                    return chunks
-            # Beside other requests, guesses would take time that those could use.
-            draft = sequence.draft(budget - 1) if self._speculation and len(self) == 1 else []
-            if draft and not self.pages.grow(sequence, end + len(draft)):
-                draft = []
-            chunks.append(Chunk(sequence, sequence.cached, end, self.pages.tables(sequence), draft))
-            budget -= end - sequence.cached
-        return chunks
+        while self.waiting and self._admit_next():
+            pass
+        ends: Ends = {}
+        for sequence in [each for each in self.running if each.is_decoding]:
+            if self._make_room(ends, sequence):
+                ends[sequence] = len(sequence.tokens)
+        self._plan_prefills(ends)
+        return [self._chunk(sequence, end) for sequence, end in ends.items()]
 
     def complete(self, chunk: Chunk) -> None:
         """Note that a chunk has run, and let its sequence go if that was its last."""
         sequence = chunk.sequence
-        sequence.cached = len(sequence.tokens) - 1 if chunk.draft else chunk.end
+        sequence.cached = sequence.observed if chunk.draft else chunk.end
         if sequence in self.running:
             self.pages.advance(sequence, sequence.cached, self._digests(sequence))
         if sequence.observed >= sequence.prompt_length and sequence.finish_reason():
             self.remove(sequence)
 
-    def _admit(self, chunks: list[Chunk]) -> bool:
-        """Start the next request only if all its tokens fit, or its prefill would be wasted.
+    def _admit_next(self) -> bool:
+        """Start the sequence whose turn it is, or make way for it. False if neither can be done."""
+        places = self._places()
+        first = min(self.waiting, key=lambda each: (places[each.request], self.waiting[each]))
+        if self._admit(first):
+            return True
+        if max(places.values()) > places[first.request] + 1:
+            self._preempt()
+            return True
+        # While it waits for older sequences' pages, a shorter one may pass. That ends with the last
+        # of those, so that a run of short prompts cannot keep it out.
+        if min(self.running.values()) > self.waiting[first]:
+            return False
+        equals = (each for each in self.waiting if places[each.request] == places[first.request])
+        shortest = min(equals, key=lambda each: len(each.tokens))
+        return shortest is not first and self._admit(shortest)
 
-        If this step's `chunks` fill the page that it needs next, it waits to share that.
+    def _admit(self, sequence: Sequence) -> bool:
+        """Start it only if all running prompts then fit, or some prefill would be wasted.
+
         Alone it always starts, because the cache has room for any one sequence.
         """
-        if not self.waiting or len(self.running) >= self._max_running:
+        if len(self.running) >= self._max_running:
             return False
-        sequence = self.waiting[0]
-        wanted = self._digests(sequence)[: sequence.reusable // PAGE_TOKENS]
-        reused = self.pages.reuse(sequence, wanted)
-        page = reused // PAGE_TOKENS
-        coming = page < len(wanted) and any(
-            c.start < reused + PAGE_TOKENS <= c.end and c.sequence.digests()[page] == wanted[page]
-            for c in chunks
-        )
-        if coming or (self.running and not self.pages.could_hold(sequence, len(sequence.tokens))):
+        reused = self.pages.reuse(sequence, self._reusable_digests(sequence))
+        lengths = {each: len(each.tokens) for each in (*self.running, sequence)}
+        if self.running and not self.pages.could_hold(lengths):
             self.pages.release(sequence)
             return False
-        sequence.cached = reused
-        if sequence.reused is None:
-            sequence.reused = reused
-        self.running.append(self.waiting.popleft())
+        self.running[sequence] = self.waiting.pop(sequence)
+        sequence.skip_to(reused)
         return True
+
+    def _plan_prefills(self, ends: Ends) -> None:
+        prefills = [each for each in self.running if each.unread and each not in ends]
+        if not prefills:
+            return
+        budget = self._step_tokens - len(ends)
+        if ends:
+            budget = min(budget, self._beside_streams)
+        unread: Counter[object] = Counter()
+        for sequence in prefills:
+            unread[sequence.request] += sequence.unread
+        prefills.sort(key=self.running.__getitem__)
+
+        oldest = prefills[0]
+        self._catch_up(oldest)
+        if self._make_room(ends, oldest):
+            budget -= self._extend(ends, oldest, max(int(budget * _OLDEST_PROMPTS_SHARE), 1))
+        for sequence in sorted(prefills, key=lambda each: unread[each.request]):
+            if not budget or sequence not in self.running:
+                continue
+            if sequence not in ends:
+                self._catch_up(sequence)
+                if self._shares_next_page(ends, sequence):
+                    continue
+            budget -= self._extend(ends, sequence, budget)
+
+    def _catch_up(self, sequence: Sequence) -> None:
+        """Skip the pages that other sequences have put into the prefix cache meanwhile."""
+        wanted, page = self._reusable_digests(sequence), sequence.cached // PAGE_TOKENS
+        if page < len(wanted) and self.pages.knows(wanted[page]):
+            sequence.skip_to(self.pages.reuse(sequence, wanted, at_least=sequence.cached))
+
+    def _shares_next_page(self, ends: Ends, sequence: Sequence) -> bool:
+        """Whether this step already works on the page that it needs next, for another sequence."""
+        wanted, page = self._reusable_digests(sequence), sequence.cached // PAGE_TOKENS
+        return page < len(wanted) and any(
+            other.cached // PAGE_TOKENS <= page <= (end - 1) // PAGE_TOKENS
+            and other.digests()[page : page + 1] == [wanted[page]]
+            for other, end in ends.items()
+        )
+
+    def _extend(self, ends: Ends, sequence: Sequence, budget: int) -> int:
+        """Add up to `budget` tokens to its chunk, as far as pages allow. Returns how many."""
+        start = ends.get(sequence, sequence.cached)
+        end = min(len(sequence.tokens), start + budget, self.pages.reach(sequence))
+        if end > start:
+            self.pages.grow(sequence, end)
+            ends[sequence] = end
+        return end - start
+
+    def _make_room(self, ends: Ends, sequence: Sequence) -> bool:
+        """Preempt until its next token has a page. False if it had to give way itself."""
+        while sequence in self.running:
+            if self.pages.grow(sequence, sequence.cached + 1):
+                return True
+            ends.pop(self._preempt(), None)
+            self._on_preemption()
+        return False
+
+    def _chunk(self, sequence: Sequence, end: int) -> Chunk:
+        # Beside other requests, guesses would take time that those could use.
+        may_guess = self._speculation and len(self) == 1
+        draft = sequence.draft(self._step_tokens - 1) if may_guess else []
+        if draft and not self.pages.grow(sequence, end + len(draft)):
+            draft = []
+        return Chunk(sequence, sequence.cached, end, self.pages.tables(sequence), draft)
+
+    def _preempt(self) -> Sequence:
+        places = self._places()
+        sequence = max(self.running, key=lambda each: (places[each.request], self.running[each]))
+        self.waiting[sequence] = self.running.pop(sequence)
+        self.pages.release(sequence)
+        sequence.cached = 0
+        return sequence
+
+    def _places(self) -> Counter[object]:
+        return Counter(sequence.request for sequence in self.running)
 
     def _digests(self, sequence: Sequence) -> list[bytes]:
         return sequence.digests() if self.pages.keeps_prefixes else []
 
-    def _preempt_newest(self) -> Sequence:
-        sequence = self.running.pop()
-        self.pages.release(sequence)
-        sequence.cached = 0
-        self.waiting.appendleft(sequence)
-        self._on_preemption()
-        return sequence
+    def _reusable_digests(self, sequence: Sequence) -> list[bytes]:
+        return self._digests(sequence)[: sequence.reusable // PAGE_TOKENS]

@@ -9,7 +9,7 @@ from moeray.errors import MoerayError
 from moeray.kernels.interface import PAGE_TOKENS, Indices
 from moeray.results import FinishReason
 from router_service.engine.drafting import Drafter
-from router_service.engine.sampling import Sampler, Score
+from router_service.engine.sampling import Logits, Sampler, Score
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,12 @@ class Sequence:
     prompt_logprobs: int | None = None
     wants_routing: bool = False
     salt: str = ""  # only sequences with the same one share pages
+    request: object = field(default_factory=object)  # the same for all answers to one request
 
     cached: int = 0  # how many tokens have their keys and values in the cache
     observed: int = 0  # how many have been run at least once; preemption does not take this back
-    reused: int | None = None  # how many came from the prefix cache at its first start
+    reused: int = 0  # how many of the prompt's came from the prefix cache, and were never run
+    held_logits: Logits | None = None  # of its next token, while its grammar's mask is late
     prompt_scores: list[Score] = field(default_factory=list)  # not yet reported
     routing: list[Indices] = field(default_factory=list)  # not yet reported
 
@@ -57,6 +59,16 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         return self.prompt_length <= self.cached == len(self.tokens) - 1
+
+    @property
+    def unread(self) -> int:
+        """How many of its tokens are not in the cache."""
+        return len(self.tokens) - self.cached
+
+    def skip_to(self, position: int) -> None:
+        """Note that the prefix cache has given it all tokens before `position`."""
+        self.reused += max(position - self.observed, 0)
+        self.cached, self.observed = position, max(self.observed, position)
 
     def digests(self) -> list[bytes]:
         """For each full page, a name for all the tokens up to its end."""

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moeray.checkpoint.config import read_spec
@@ -12,9 +12,10 @@ from router_service.engine.sizing import size_cache
 from tests.support.specs import published_spec
 
 
-def sequence(prompt, max_tokens, fork=0):
+def sequence(prompt, max_tokens, fork=0, request=None):
     """Those of one `fork` have the same tokens, and others only the first 70."""
-    return Sequence(([1] * 70 + [fork] * prompt)[:prompt], max_tokens, Sampler(), print)
+    tokens = ([1] * 70 + [fork] * prompt)[:prompt]
+    return Sequence(tokens, max_tokens, Sampler(), print, request=request or object())
 
 
 def step(scheduler):
@@ -28,9 +29,10 @@ def step(scheduler):
     return chunks
 
 
+@settings(max_examples=200)
 @given(
     shapes=st.lists(
-        st.tuples(st.integers(1, 200), st.integers(0, 120), st.integers(1, 2)),
+        st.tuples(st.integers(1, 200), st.integers(0, 120), st.integers(1, 2), st.integers(0, 2)),
         min_size=1,
         max_size=12,
     ),
@@ -143,3 +145,74 @@ def test_a_long_prompt_goes_in_short_steps_while_a_stream_waits():
     scheduler.add(sequence(200, 1))
     rows = [[chunk.rows for chunk in step(scheduler)] for _ in range(4)]
     assert rows == [[1, 30], [1, 30], [100], [40]]
+
+
+def steps_to_first_token(scheduler, newcomer):
+    scheduler.add(newcomer)
+    steps = 0
+    while len(newcomer.tokens) == newcomer.prompt_length:
+        step(scheduler)
+        steps += 1
+    return steps
+
+
+@pytest.mark.parametrize("kept", [0, 999])
+@pytest.mark.parametrize(
+    ("prompt", "count", "request_id"),
+    [(8192, 1, None), (8192, 20, None), (8192, 256, "one"), (70, 256, "one"), (5, 256, "one")],
+)
+@pytest.mark.parametrize("head_start", [0, 1, 30])
+@pytest.mark.parametrize("pages", [150, 5000])
+def test_a_short_request_starts_at_once(prompt, count, request_id, head_start, pages, kept):
+    scheduler = Scheduler(PageAllocator({None: pages}, kept), 512, 64, beside_streams=128)
+    for number in range(count):
+        scheduler.add(sequence(prompt, 999, 2 if request_id else 2 + number, request_id))
+    for _ in range(head_start):
+        step(scheduler)
+    assert steps_to_first_token(scheduler, Sequence([0] * 80, 9, Sampler(), print)) == 1
+
+
+@pytest.mark.parametrize("pages", [35, 999])
+def test_endless_short_requests_do_not_keep_a_long_prompt_from_its_turn(pages):
+    scheduler = Scheduler(PageAllocator({None: pages}), 100, 64)
+    for _ in range(8):
+        scheduler.add(sequence(10, 5))
+    scheduler.add(long := sequence(2100, 1))
+    for _ in range(120):
+        scheduler.add(sequence(100, 1))
+        step(scheduler)
+    assert long.finish_reason() == "length"
+
+
+def test_requests_share_the_places_evenly():
+    preemptions = []
+    scheduler = Scheduler(PageAllocator({None: 999}), 512, 12, lambda: preemptions.append(1))
+    for request_id, count in ("a", 64), ("b", 64), ("c", 2):
+        for _ in range(count):
+            scheduler.add(sequence(5, 99, request=request_id))
+        step(scheduler)
+    assert sorted(each.request for each in scheduler.running) == [*"aaaaabbbbbcc"]
+    assert not preemptions, "The metric is for a cache that is too small."
+
+
+def test_prompts_with_a_long_prefix_in_common_read_it_once():
+    scheduler = Scheduler(PageAllocator({None: 999}, 999), 512, 64)
+    for number in range(10):
+        scheduler.add(Sequence([1] * 4096 + [number] * (50 - number), 1, Sampler(), print))
+    rows = 0
+    while len(scheduler):
+        rows += sum(chunk.rows for chunk in step(scheduler))
+    assert rows == 4096 + sum(range(41, 51))
+
+
+def test_a_tight_window_makes_chunks_smaller_and_preempts_nothing():
+    preemptions = []
+    pages = PageAllocator({None: 999, 128: 12})
+    scheduler = Scheduler(pages, 512, 64, lambda: preemptions.append(1))
+    for shape in (200, 500), (200, 500), (3000, 5), (3000, 5), (3000, 5):
+        scheduler.add(sequence(*shape))
+    steps = 0
+    while len(scheduler):
+        steps += bool(step(scheduler))
+    assert preemptions == []
+    assert steps < 510
