@@ -24,6 +24,14 @@ _CHANNEL_OPTIONS = [
 ]
 
 _TLS = "tls://"
+_GRPC_PORT_HINT = (
+    f"Give the server's gRPC port as HOST:PORT, which by default is {DEFAULT_ADDRESS}."
+)
+# What gRPC says when it cannot connect, and what that means.
+_CAUSES = {
+    "Trying to connect an http1.x server": f"It speaks HTTP. {_GRPC_PORT_HINT}",
+    "Connection refused": "Nothing listens there. Is `moeray serve` running?",
+}
 
 
 class _Connection:
@@ -39,6 +47,8 @@ class _Connection:
         api_key: str | None = None,
         admin_key: str | None = None,
     ) -> None:
+        if address.startswith(("http://", "https://")):
+            raise InvalidRequest(f"{address} is an HTTP address. {_GRPC_PORT_HINT}")
         if address.startswith(_TLS):
             trust = grpc.ssl_channel_credentials()
             self._channel = self._channels.secure_channel(
@@ -102,6 +112,9 @@ class _Connection:
         except grpc.RpcError as error:
             message = error.details() or error.code().name
             if error.code() == grpc.StatusCode.UNAVAILABLE:
+                message = next(
+                    (cause for sign, cause in _CAUSES.items() if sign in message), message
+                )
                 message = f"The server at {self._address} is unavailable: {message}"
             raise from_grpc_status(error.code(), message) from None
 

@@ -11,6 +11,7 @@ class MoerayError(Exception):
 
     grpc_status = StatusCode.INTERNAL
     http_status = HTTPStatus.INTERNAL_SERVER_ERROR
+    code: str | None = None  # OpenAI's, where clients act on one
 
 
 class InvalidRequest(MoerayError):
@@ -18,6 +19,19 @@ class InvalidRequest(MoerayError):
 
     grpc_status = StatusCode.INVALID_ARGUMENT
     http_status = HTTPStatus.BAD_REQUEST
+
+
+class ContextLengthExceeded(InvalidRequest):
+    """The prompt leaves no room for an answer. LiteLLM matches the words, LangChain the code."""
+
+    code = "context_length_exceeded"
+
+    def __init__(self, prompt_tokens: int, max_model_len: int) -> None:
+        length = "more" if prompt_tokens > max_model_len else "as many, which leaves none to answer"
+        super().__init__(
+            f"This model's maximum context length is {max_model_len} tokens, and the prompt has "
+            f"{length}. Shorten the prompt."
+        )
 
 
 class Unauthenticated(MoerayError):

@@ -45,6 +45,7 @@ class Options(ChatOptions, total=False):
     logit_bias: Mapping[int, float]
     seed: int | None
     stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
     ignore_eos: bool
     json_schema: Json | None
     regex: str | None
@@ -59,7 +60,14 @@ class Options(ChatOptions, total=False):
 def building_request() -> Iterator[None]:
     try:
         yield
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+    except (
+        AttributeError,
+        LookupError,
+        OverflowError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise InvalidRequest(f"The request cannot be sent: {error}") from None
 
 
@@ -77,11 +85,23 @@ def generation_request(kind: type[Any], prompts: Sequence[Prompt], options: Json
 
 def _prompt(prompt: Any) -> dict[str, Any]:
     if isinstance(prompt, str):
-        return {"text": prompt}
-    return {"messages" if len(prompt) and isinstance(prompt[0], Mapping) else "token_ids": prompt}
+        return {"text": without_half_characters(prompt)}
+    if len(prompt) and isinstance(prompt[0], Mapping):
+        return {"messages": without_half_characters(list(prompt))}
+    return {"token_ids": prompt}
+
+
+def without_half_characters(value: Any) -> Any:
+    """A JSON value that UTF-8 can carry: a lone surrogate becomes the replacement character."""
+    if isinstance(value, str) and not value.isascii():
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, Mapping):
+        return dict(map(without_half_characters, value.items()))
+    return list(map(without_half_characters, value)) if isinstance(value, list | tuple) else value
 
 
 def _for_protobuf(name: str, value: Any) -> Any:
+    value = without_half_characters(value)
     match name:
         case "stop" | "choices" if isinstance(value, str):
             return [value]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TokenLogprob:
     """A token's probability under the model, before penalties, a format and sampling."""
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from moeray.checkpoint.pinned import CheckpointChanged, PinnedCheckpoint
 from moeray.checkpoint.tensors import ServedCheckpoint
-from moeray.errors import Unavailable
 from moeray.kernels.interface import AnyBackend
 from moeray.machine import GIB, release_freed_memory
 from router_service.api.admin import Admin, Pool
@@ -37,14 +36,6 @@ logger = logging.getLogger(__name__)
 
 _ROWS_PER_EXPERT = 32
 _LOADED_BEFORE = "a router has loaded"
-
-
-class _ServiceWithoutModel(Service):
-    """The service of a router that could not load. Its admission has the reason."""
-
-    @property
-    def preparer(self) -> Preparer:
-        raise Unavailable(self.admission.problem)
 
 
 def assemble(
@@ -82,8 +73,7 @@ def assemble(
     admission = Admission(settings.max_running + settings.max_waiting, refusals.inc)
     admission.problem = problem
     mixing = Mixing(mixer, engine.call, rows)
-    service_type = _ServiceWithoutModel if problem else Service
-    service = service_type(spec, preparer, engine, admission, RequestMetrics(registry), mixing)
+    service = Service(spec, preparer, engine, admission, RequestMetrics(registry), mixing)
     return Admin(plan, backend.name, settings, service, pool, directory, registry, metrics)
 
 

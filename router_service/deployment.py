@@ -4,6 +4,7 @@ The launcher imports this module, so what loads torch is imported only inside th
 """
 
 import asyncio
+import logging
 import os
 from typing import Any
 
@@ -16,7 +17,7 @@ from expert_actors.nodes import ON_HEAD
 from expert_actors.pinning import keeping_on_this_node, open_checkpoint
 from expert_actors.pool.hiring import ROUTER_GPU_SHARE
 from moeray.machine import usable_cores
-from router_service.api.grpc_api import GrpcApi
+from router_service.api.grpc_api import GrpcApi, is_news
 from router_service.plan import Plan
 from router_service.settings import Settings
 
@@ -38,6 +39,7 @@ class Router(GrpcApi):
         with keeping_on_this_node(plan.model, plan.pool.namespace):
             super().__init__(assemble(plan, settings, backend, pool, self._checkpoint))
         self._awaits_checkpoint = self.service.admission.problem is not None
+        logging.getLogger("ray.serve").addFilter(is_news)
         self._following = asyncio.create_task(pool.follow(self.admin))
 
     async def wind_down(self, timeout: float) -> None:
@@ -51,8 +53,14 @@ class Router(GrpcApi):
             raise RuntimeError("The checkpoint's files are back, for a new router to load.")
 
     def __serve_build_asgi_app__(self) -> Any:
+        from uvicorn.protocols.http import auto
+
+        from router_service.api.connections import Connection
         from router_service.api.http_api import build_http_app
 
+        auto.AutoHTTPProtocol = (
+            Connection  # Serve starts uvicorn after this, and has no option for it
+        )
         return build_http_app(self.admin, self._list_routers)
 
     def _list_routers(self) -> list[str]:

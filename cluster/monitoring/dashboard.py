@@ -150,6 +150,11 @@ SECTIONS = {
                 "refused a second": rate("requests_refused_total"),
             },
         ),
+        graph(
+            "Errors a second, by status",
+            "short",
+            {"{{status}}": "sum by (status) (rate(moeray_request_errors_total[$__rate_interval]))"},
+        ),
         graph("KV cache", "percentunit", {"{{instance}}": "moeray_kv_cache_usage_perc"}),
         latency("First token", "time_to_first_token_seconds"),
         latency("Between tokens", "inter_token_latency_seconds"),

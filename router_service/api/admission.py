@@ -12,34 +12,47 @@ _LAST_WRITE_SECONDS = 2.0  # a request leaves just before its last bytes are wri
 
 
 class Admission:
-    """Lives on the event loop."""
+    """The places in the queue. Each answer takes one. Lives on the event loop."""
 
     def __init__(self, most_requests: int, on_overload: Callable[[], None] = lambda: None) -> None:
         self.problem: str | None = None  # why nothing more is let in
         self._most_requests = most_requests
         self._on_overload = on_overload
-        self._requests = self._bytes = 0
+        self._requests = self._answers = self._bytes = 0
 
     @contextmanager
-    def admit(self, requests: int = 1, size: int = 0) -> Iterator[None]:
-        """Each answer counts as a request. `size` is that of any hidden states."""
+    def admit(self, answers: int = 1) -> Iterator[None]:
+        """A single answer is refused only for other requests' number, and never for their `n`."""
         if self.problem:
             raise Unavailable(self.problem)
-        if requests > self._most_requests:
+        if answers > self._most_requests:
             raise InvalidRequest(
                 f"This server takes at most {self._most_requests} answers at once."
             )
-        if self._requests + requests > self._most_requests:
+        taken = self._requests if answers == 1 else self._answers
+        if taken + answers > self._most_requests:
             self._on_overload()
-            raise Overloaded(f"The queue is full, with {self._requests} requests. Try again later.")
-        if self._bytes + size > MAX_MESSAGE_BYTES:
-            self._on_overload()
-            raise Overloaded("The queue is full of other requests' hidden states. Try again later.")
-        self._requests, self._bytes = self._requests + requests, self._bytes + size
+            raise Overloaded(f"The queue is full, with {taken} requests. Try again later.")
+        self._requests, self._answers = self._requests + 1, self._answers + answers
         try:
             yield
         finally:
-            self._requests, self._bytes = self._requests - requests, self._bytes - size
+            self._requests, self._answers = self._requests - 1, self._answers - answers
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Count the bytes of hidden states, or of a long prompt that waits to be tokenised."""
+        if size and self._bytes + size > MAX_MESSAGE_BYTES:
+            self._on_overload()
+            raise Overloaded(
+                "The queue is full of other requests' hidden states and long prompts. "
+                "Try again later."
+            )
+        self._bytes += size
+        try:
+            yield
+        finally:
+            self._bytes -= size
 
     async def close(self, timeout: float) -> None:
         """Let no more in, and wait for those that are."""

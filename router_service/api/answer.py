@@ -1,5 +1,7 @@
 """One of a request's answers: its sequence in the engine, and the pieces that it makes of that."""
 
+from collections.abc import Collection
+
 from moeray.results import Generation, TokenLogprob
 from router_service.api.chat.reader import Reader
 from router_service.api.text_stream import TextStream
@@ -9,20 +11,30 @@ from router_service.engine.sequence import Sequence, Update
 
 
 class Answer:
+    """Turns one sequence's updates into text, reasoning and tool calls."""
+
     def __init__(
-        self, index: int, sequence: Sequence, tokenizer: Tokenizer, stops: list[str], reader: Reader
+        self,
+        index: int,
+        sequence: Sequence,
+        tokenizer: Tokenizer,
+        text: TextStream,
+        reader: Reader,
+        stop_tokens: Collection[int],
     ) -> None:
         self.sequence = sequence
         self.heard_at: float | None = None  # when its last piece was made
         self.finished = False
         self._index = index
         self._tokenizer = tokenizer
-        self._text = TextStream(tokenizer.decode, sequence.tokens, stops)
+        self._text = text
+        self._stop_tokens = stop_tokens
         self._reader = reader
 
     def piece(self, update: Update) -> Generation:
         tokens = [] if update.token is None else [update.token]
-        text = self._text.push(tokens, last=update.finish_reason is not None)
+        shown = [] if update.token in self._stop_tokens else tokens
+        text = self._text.push(shown, last=update.finish_reason is not None)
         reason = "stop" if self._text.stopped else update.finish_reason
         self.finished = reason is not None
         parts = self._reader.push(text, self.finished)

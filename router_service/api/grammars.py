@@ -1,28 +1,34 @@
-"""Compiles what a request wants its answer to look like, with llguidance."""
+"""Decides which grammar a request's answers are held to, and has it compiled."""
 
-import json
 import logging
-from typing import Any
+import threading
+from collections.abc import Sequence
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, hf, regex_to_lark
+from llguidance import LLTokenizer
 
 from moeray.errors import InvalidRequest
-from router_service.api.request import GenerationRequest, Tool
+from router_service.api.chat.calls import CallFormat
+from router_service.api.request import GenerationRequest
 from router_service.api.tokenizer import Tokenizer
+from router_service.grammar.lark import CallGrammar, Grammar
+from router_service.grammar.matcher import Matcher, Workers
 
-# With free whitespace a model can go on adding it for ever.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LIMITS = LLParserLimits(verbose_errors=False)
+_NO_ARGUMENTS = {"additionalProperties": False}
 
 
 class Grammars:
+    """The tokenizer as llguidance sees it, and the workers that run grammars with it."""
+
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer = tokenizer
         self._tokens: LLTokenizer | None = None
+        self._workers: Workers | None = None
         if tokenizer.source is not None and tokenizer.end_tokens:
             size, ends = max(vocabulary, len(tokenizer.source)), sorted(tokenizer.end_tokens)
+            description = tokenizer.source.backend_tokenizer.to_str()
             try:
-                self._tokens = hf.from_tokenizer(tokenizer.source, size, ends)
+                self._tokens = LLTokenizer(description, size, ends, slices=[])
+                self._workers = Workers(description, size, ends)
             except ValueError as error:
                 logging.getLogger(__name__).warning("No structured output: %s", error)
 
@@ -32,45 +38,35 @@ class Grammars:
             return self._tokenizer.token_text(token).encode()
         return self._tokens.decode_bytes([token])
 
-    def compile(self, request: GenerationRequest) -> LLMatcher | None:
-        """This can take a second, for which it lets go of the GIL."""
+    def opening_tokens(self, format: CallFormat | None) -> dict[str, int]:
+        """Those openings of a call that are a single token. A grammar has the others."""
+        tokens = {text: self._tokenizer.encode_marker(text) for text in _openings(format)}
+        return {text: own[0] for text, own in tokens.items() if len(own) == 1}
+
+    def compile(
+        self, request: GenerationRequest, format: CallFormat | None, abandoned: threading.Event
+    ) -> Matcher | None:
+        """`format` is that of the calls which the model may make. This can take a second."""
         if not (request.has_format or request.must_call):
             return None
-        if self._tokens is None:
+        if self._workers is None:
             raise InvalidRequest("Structured output does not work with this model's tokenizer.")
-        matcher = LLMatcher(self._tokens, _lark(request), log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # some faults show only now
-        if matcher.is_error():
-            raise InvalidRequest(f"The answer's format cannot be used: {matcher.get_error():.300}")
-        return matcher
+        return self._workers.compile(self._grammar(request, format), abandoned)
+
+    def _grammar(self, request: GenerationRequest, format: CallFormat | None) -> Grammar:
+        many, tools = request.parallel_tool_calls and not request.tool_name, request.callable_tools
+        if request.must_call:
+            schemas = {
+                t.name: _NO_ARGUMENTS if t.parameters is None else t.parameters for t in tools
+            }
+            return Grammar(calls=CallGrammar(schemas, many))
+        calls, single = None, self.opening_tokens(format)
+        if format and (openings := [text for text in format.openings if text not in single]):
+            # As without a format, the arguments of a call that is not required are the model's.
+            named = tools if format.is_list else []
+            calls = CallGrammar({tool.name: {} for tool in named}, many, openings)
+        return Grammar(request.json_schema, request.regex, request.choices, calls)
 
 
-def _lark(request: GenerationRequest) -> str:
-    if request.must_call:
-        return _calls(request)
-    if request.json_schema is not None:
-        return f"start: {_json(request.json_schema)}"
-    if request.regex is not None:
-        return f"start: /{regex_to_lark(request.regex, 'dw')}/"
-    return f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, request.choices))}"
-
-
-def _calls(request: GenerationRequest) -> str:
-    many = request.parallel_tool_calls and not request.tool_name
-    more = '(", " call)*' if many else ""
-    return f'start: "[" call {more} "]"\ncall: ' + "\n| ".join(map(_call, request.callable_tools))
-
-
-def _call(tool: Tool) -> str:
-    """Each tool's schema is compiled on its own, so that its references still hold."""
-    start = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": '
-    schema = {"additionalProperties": False} if tool.parameters is None else tool.parameters
-    return f'{_literal(start)} {_json({"type": "object"} | schema)} "}}"'
-
-
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _openings(format: CallFormat | None) -> Sequence[str]:
+    return format.openings if format else ()

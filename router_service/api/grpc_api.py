@@ -1,12 +1,14 @@
 """The gRPC methods. Ray Serve calls the deployment's method that has the RPC's name."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from dataclasses import asdict
 from functools import partial
+from http import HTTPStatus
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -26,7 +28,9 @@ from router_service.api.request import (
     check_size,
     validating,
 )
-from router_service.api.writing import write_out
+from router_service.api.request_log import RequestRecord, log_request, request_id
+from router_service.api.servicers import Unparsed
+from router_service.api.writing import write_piece, write_whole
 
 if TYPE_CHECKING:  # the launcher imports this module, and has no use for torch
     from router_service.api.admin import Admin
@@ -40,7 +44,18 @@ _MOST_PARTS = 2 * MAX_MESSAGES
 _Health = health_pb2.HealthCheckResponse
 
 
+class StatusSent(Exception):
+    """Ends a call whose status is set, and which has been logged. Serve sends none without it."""
+
+
+def is_news(record: logging.LogRecord) -> bool:
+    """A filter for Serve's log, which would get two tracebacks for each refused call."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(getattr(error, "original_exception", error), StatusSent)
+
+
 class Context(Protocol):
+    def trailing_metadata(self) -> list[tuple[str, str]]: ...
     def invocation_metadata(self) -> list[tuple[str, str]]: ...
     def set_code(self, code: grpc.StatusCode) -> None: ...
     def set_details(self, details: str) -> None: ...
@@ -53,24 +68,23 @@ class GrpcApi:
         self.service = admin.service
         self.admin = admin
         access = Access(admin.settings)
-        self._user = partial(_guarded, access.check_user)
-        self._operator = partial(_guarded, access.check_admin)
+        self._user = partial(self._guarded, access.check_user)
+        self._operator = partial(self._guarded, access.check_admin)
 
     async def Generate(
         self, request: pb.GenerateRequest, grpc_context: Context
     ) -> pb.GenerateResponse:
-        with self._user(request, grpc_context):
-            pieces = [piece async for piece in self.service.generate(_translate(request))]
-            first, *more = await write_out(_encode, Generation.join_each(pieces))
-            return pb.GenerateResponse(generation=first, more_generations=more)
+        with self._user(request, grpc_context) as record:
+            answers = await self.service.complete(_translate(request), record)
+            return await write_whole(_encode_answers, answers)
 
     async def GenerateStream(
         self, request: pb.GenerateStreamRequest, grpc_context: Context
     ) -> AsyncIterator[pb.GenerateStreamResponse]:
-        with self._user(request, grpc_context):
-            async with aclosing(self.service.generate(_translate(request))) as pieces:
+        with self._user(request, grpc_context) as record:
+            async with aclosing(self.service.generate(_translate(request), record)) as pieces:
                 async for piece in pieces:
-                    (encoded,) = await write_out(_encode, [piece])
+                    encoded = await write_piece(wire.encode_generation, piece)
                     yield pb.GenerateStreamResponse(generation=encoded)
 
     async def Tokenize(
@@ -143,10 +157,9 @@ class GrpcApi:
             return admin_pb2.RebalanceResponse(**asdict(result))
 
     async def Check(self, request: Any, grpc_context: Context) -> Any:
-        with _reporting_errors(grpc_context):
-            if request.service not in _SERVICES:
-                raise NotFound("There is no such service.")
-            return self._health(request.service)
+        if request.service not in _SERVICES:
+            _fail(grpc_context, NotFound("There is no such service."))
+        return self._health(request.service)
 
     async def List(self, request: Any) -> Any:
         return health_pb2.HealthListResponse(
@@ -159,6 +172,28 @@ class GrpcApi:
             if (health := self._health(request.service)) != sent:
                 yield (sent := health)
             await asyncio.sleep(_WATCH_SECONDS)
+
+    @contextmanager
+    def _guarded(
+        self, check: Callable[[str | None], None], request: Message | Unparsed, context: Context
+    ) -> Iterator[RequestRecord]:
+        """Checks a call's key and size, reports its errors, and logs it."""
+        name = request.name if isinstance(request, Unparsed) else request.DESCRIPTOR.name
+        given_id = dict(context.trailing_metadata()).get("request_id")  # Serve has put it there
+        record = RequestRecord(request_id(given_id), f"gRPC {name.removesuffix('Request')}")
+        record.grpc_status = grpc.StatusCode.CANCELLED.name
+        try:
+            check(dict(context.invocation_metadata()).get("authorization"))
+            if isinstance(request, Unparsed):
+                raise InvalidRequest(request.reason)
+            yield record
+            record.status, record.grpc_status = HTTPStatus.OK, grpc.StatusCode.OK.name
+        except Exception as error:
+            shown = presentable(error)
+            record.status, record.grpc_status = shown.http_status, shown.grpc_status.name
+            _fail(context, shown)
+        finally:
+            log_request(record, self.service.metrics)
 
     def _health(self, service: str) -> Any:
         if service not in _SERVICES:
@@ -205,31 +240,13 @@ async def _encode_tensors(encode: Callable[[LayerOutput], Encoded], layer: Layer
     return await asyncio.to_thread(encode, layer) if is_large else encode(layer)
 
 
-def _encode(generations: list[Generation]) -> list[pb.Generation]:
-    return list(map(wire.encode_generation, generations))
+def _encode_answers(answers: Iterable[Generation]) -> pb.GenerateResponse:
+    encoded = map(wire.encode_generation, answers)
+    return pb.GenerateResponse(generation=next(encoded), more_generations=encoded)
 
 
-@contextmanager
-def _guarded(
-    check: Callable[[str | None], None], request: Message | int, context: Context
-) -> Iterator[None]:
-    """See `servicers` for why a request can be a number."""
-    with _reporting_errors(context):
-        check(dict(context.invocation_metadata()).get("authorization"))
-        check_size(request if isinstance(request, int) else 0)
-        yield
-
-
-@contextmanager
-def _reporting_errors(context: Context) -> Iterator[None]:
-    """Serve sends the status only if the handler also raises, and a traceback if none is set.
-
-    It logs what is raised, so that must not be a message which may quote the request.
-    """
-    try:
-        yield
-    except Exception as error:
-        shown = presentable(error)
-        context.set_code(shown.grpc_status)
-        context.set_details(str(shown))
-        raise MoerayError(shown.grpc_status.name) from None
+def _fail(context: Context, error: MoerayError) -> NoReturn:
+    """Serve sees what is raised, so that must not be the message, which may quote the request."""
+    context.set_code(error.grpc_status)
+    context.set_details(str(error))
+    raise StatusSent(error.grpc_status.name) from None

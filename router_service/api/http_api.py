@@ -1,9 +1,11 @@
 """The HTTP routes."""
 
+import codecs
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
+from functools import partial
 from http import HTTPStatus
 from typing import TypeVar
 
@@ -12,33 +14,44 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from moeray.errors import MoerayError, NotFound, Unavailable, presentable
 from moeray.results import Generation
 from router_service.api.access import Access
 from router_service.api.admin import Admin
+from router_service.api.json_text import without_half_characters
+from router_service.api.middleware import LogRequests, RefuseWebPages
 from router_service.api.openai.body import Json, StreamOptions, Strict
 from router_service.api.openai.chat import ChatBody
 from router_service.api.openai.completions import CompletionBody
-from router_service.api.openai.writer import Writer
+from router_service.api.openai.errors import error_body, error_response
+from router_service.api.openai.unsupported import IN_DETOKENIZE, IN_TOKENIZE
+from router_service.api.openai.writers import (
+    ChatWriter,
+    CompletionWriter,
+    Writer,
+    read_prompt_texts,
+)
 from router_service.api.request import GenerationRequest, check_size, validating
-from router_service.api.writing import write_out
+from router_service.api.request_log import CLIENT_LEFT, RequestRecord
+from router_service.api.writing import write_piece, write_whole
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
-_HEADERS = {
-    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
-    HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
-}
-
 
 class _TokenizeBody(Strict):
+    unsupported = IN_TOKENIZE
+
     prompt: str | None = None  # or else it is a chat's body
     add_special_tokens: bool = True
 
 
 class _DetokenizeBody(Strict):
+    unsupported = IN_DETOKENIZE
+
     tokens: list[int] = Field(fail_fast=True)
 
 
@@ -50,9 +63,28 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
 
     service, access, longest = admin.service, Access(admin.settings), admin.plan.cache.positions
     app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(check_key)])
-    model, started = admin.plan.model.files.name, int(time.time())
-    for kind in HTTPException, MoerayError, Exception:
+    source, started = admin.plan.model.files.name, int(time.time())
+    model = admin.settings.served_model_name or source
+    card = {"id": model, "object": "model", "created": started, "owned_by": "moeray"}
+    card |= {"root": source, "max_model_len": longest}
+    for kind in HTTPException, ClientDisconnect, MoerayError, Exception:
         app.add_exception_handler(kind, _error_response)
+    # The last of these sees a request first.
+    if origins := admin.settings.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    app.add_middleware(RefuseWebPages, admin.settings)
+    app.add_middleware(LogRequests, service.metrics)
+
+    def check_model(name: str | None) -> None:
+        if name not in (None, model, source):
+            raise NotFound(f"That model is not served here. This server has {model!r}.")
 
     @app.get("/health")
     async def health() -> Json:
@@ -72,31 +104,50 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
 
     @guarded.get("/v1/models")
     async def models() -> Json:
-        card = {"id": model, "object": "model", "created": started, "owned_by": "moeray"}
-        card |= {"root": model, "max_model_len": longest}
         return {"object": "list", "data": [card]}
 
-    async def answer(body: CompletionBody | ChatBody) -> Response:
-        if body.model not in (None, model):
-            raise NotFound(f"That model is not served here. This server has {model!r}.")
+    @guarded.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Json:
+        check_model(name)
+        return card
+
+    async def new_writer(
+        body: CompletionBody | ChatBody, request: GenerationRequest, id: str
+    ) -> Writer:
+        preparer = service.preparer
+        if isinstance(body, ChatBody):
+            return ChatWriter(id, model, request, preparer.grammars, bool(body.stream))
+        texts = []
+        if body.echo or request.logprobs is not None:
+            read = partial(read_prompt_texts, preparer.tokenizer, request, bool(body.echo))
+            texts = await service.read_again(request, read)
+        return CompletionWriter(id, model, request, preparer.tokenizer, texts)
+
+    async def answer(body: CompletionBody | ChatBody, record: RequestRecord) -> Response:
+        check_model(body.model)
         with validating():
             request = body.translate()
-        pieces, writer = service.generate(request), await body.writer(model, request, service)
-        # The status line waits for the first piece, so that a refusal gets its own code.
-        first = await anext(pieces)
-        if body.stream:
-            events = _events(writer, first, pieces, body.stream_options or StreamOptions())
-            return _EventStream(events, source=pieces)
-        answers = Generation.join_each([first, *[piece async for piece in pieces]])
-        return await write_out(lambda whole: JSONResponse(writer.write(whole)), answers)
+        if not body.stream:
+            answers = await service.complete(request, record)
+            writer = await new_writer(body, request, record.id)
+            return Response(await write_whole(writer.whole, answers), media_type="application/json")
+        async with AsyncExitStack() as unless_streamed:
+            pieces = service.generate(request, record)
+            unless_streamed.push_async_callback(pieces.aclose)
+            # The status line waits for the first piece, so that a refusal gets its own code.
+            first = await anext(pieces)
+            writer = await new_writer(body, request, record.id)
+            unless_streamed.pop_all()
+        events = _events(writer, first, pieces, body.stream_options or StreamOptions(), record)
+        return _EventStream(events, source=pieces)
 
     @guarded.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await answer(_parse(CompletionBody, await _read_body(request)))
+        return await answer(_parse(CompletionBody, await _read_body(request)), request.state.record)
 
     @guarded.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await answer(_parse(ChatBody, await _read_body(request)))
+        return await answer(_parse(ChatBody, await _read_body(request)), request.state.record)
 
     @guarded.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -120,16 +171,20 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
     return app
 
 
-async def _read_body(request: Request) -> bytearray:
+async def _read_body(request: Request) -> bytes:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        check_size(len(body))
-    check_size(values=sum(map(body.count, b",[{")))
-    return body.removeprefix(b"\xef\xbb\xbf")  # a file saved on Windows and posted as it is
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            check_size(len(body))
+        check_size(values=sum(map(body.count, b",[{")))
+        # A file that was saved on Windows, and is posted as it is, begins with that mark.
+        return without_half_characters(bytes(body).removeprefix(codecs.BOM_UTF8))
+    finally:
+        body.clear()  # or the traceback of an upload that was broken off would keep it
 
 
-def _parse(kind: type[Parsed], data: bytearray) -> Parsed:
+def _parse(kind: type[Parsed], data: bytes) -> Parsed:
     with validating():
         return kind.model_validate_json(data)
 
@@ -139,18 +194,20 @@ async def _events(
     first: Generation,
     rest: AsyncIterator[Generation],
     options: StreamOptions,
+    record: RequestRecord,
 ) -> AsyncIterator[str]:
-    def encode(pieces: list[Generation]) -> str:
-        return _event(writer.write(pieces, bool(options.continuous_usage_stats)))
+    def encode(piece: Generation) -> str:
+        return _event(writer.chunk([piece], bool(options.continuous_usage_stats)))
 
     try:
-        yield await write_out(encode, [first])
+        yield await write_piece(encode, first)
         async for piece in rest:
-            yield await write_out(encode, [piece])
+            yield await write_piece(encode, piece)
         if options.include_usage:
-            yield _event(writer.write([]))
+            yield _event(writer.chunk([], with_usage=True))
     except MoerayError as error:
-        yield _event(_error_body(error.http_status, str(error)))
+        record.status = error.http_status
+        yield _event(error_body(error.http_status, str(error), error.code))
     yield "data: [DONE]\n\n"
 
 
@@ -171,14 +228,9 @@ class _EventStream(StreamingResponse):
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=CLIENT_LEFT)
     if isinstance(error, HTTPException):
-        status, message = HTTPStatus(error.status_code), error.detail
-    else:
-        shown = presentable(error)
-        status, message = shown.http_status, str(shown)
-    return JSONResponse(_error_body(status, message), status, _HEADERS.get(status))
-
-
-def _error_body(status: HTTPStatus, message: str) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": status.name.lower()}}
+        return error_response(HTTPStatus(error.status_code), error.detail)
+    shown = presentable(error)
+    return error_response(shown.http_status, str(shown), shown.code)

@@ -1,12 +1,13 @@
 """Makes a request ready for the engine. This is the slow part, so it runs off the event loop."""
 
+import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llguidance import LLMatcher
 from pydantic import ValidationError
 
 from moeray.checkpoint.files import read_json
@@ -17,16 +18,16 @@ from router_service.api.chat.calls import PLAIN_LIST, CallFormat
 from router_service.api.chat.reader import Reader
 from router_service.api.grammars import Grammars
 from router_service.api.prompts import ReadPrompt, check_fit, check_ids, read_prompt
-from router_service.api.request import GenerationRequest
+from router_service.api.request import MAX_LOGPROBS, MAX_ROUTED, GenerationRequest
+from router_service.api.text_stream import TextStream
 from router_service.api.tokenizer import Tokenizer
 from router_service.engine.constraint import Constraint, Phase
 from router_service.engine.penalties import Penalties
 from router_service.engine.sampling import Sampler
 from router_service.engine.sequence import Sequence, Update
+from router_service.grammar.matcher import Matcher
 
 Report = Callable[[int, Update | MoerayError], object]  # takes the answer's index first
-
-MAX_LOGPROBS, MAX_ROUTED = 1 << 19, 1 << 25
 
 _NEUTRAL = {"temperature": None, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -42,7 +43,17 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
+class Prepared:
+    """A request that is ready for the engine."""
+
+    answers: list[Answer]  # the `n` to the first prompt, then those to the next
+    matcher: Matcher | None  # close it when they have ended
+
+
+@dataclass(frozen=True)
 class Preparer:
+    """Checks a request against the model, and makes its sequences."""
+
     tokenizer: Tokenizer
     grammars: Grammars
     defaults: Mapping[str, Any]
@@ -50,36 +61,45 @@ class Preparer:
     max_model_len: int
     assignments: int = 0  # of one token, over all layers
 
-    def prepare(self, request: GenerationRequest, report: Report) -> list[Answer]:
-        """The `n` answers to the first prompt, then those to the next."""
-        check_ids(list(request.logit_bias), self.vocabulary)
+    def prepare(
+        self, request: GenerationRequest, report: Report, abandoned: threading.Event
+    ) -> Prepared:
+        """It gives up soon after `abandoned` is set."""
+        check_ids([*request.logit_bias, *request.stop_token_ids], self.vocabulary)
         prompts = []
         for given in request.prompts:
-            prompts.append(read_prompt(self.tokenizer, given, request, self.max_model_len))
-            check_fit(prompts[-1].tokens, request.max_tokens, self.max_model_len)
-            check_ids(prompts[-1].tokens, self.vocabulary)
+            if abandoned.is_set():
+                raise CancelledError
+            prompt = read_prompt(self.tokenizer, given, request, self.max_model_len, abandoned)
+            check_fit(prompt.tokens, request.max_tokens, self.max_model_len)
+            check_ids(prompt.tokens, self.vocabulary)
+            prompts.append(prompt)
         self._check_details(request, request.n * sum(len(prompt.tokens) for prompt in prompts))
-        matcher = self.grammars.compile(request)
+        matcher = self.grammars.compile(request, self._call_format(request), abandoned)
 
+        stop_tokens = frozenset(request.stop_token_ids)
+        end_tokens = stop_tokens if request.ignore_eos else stop_tokens | self.tokenizer.end_tokens
+        hidden_stops = self.tokenizer.hidden_tokens_in(request.stop)
         answers, identity = [], object()
         for index in range(len(prompts) * request.n):
             prompt = prompts[index // request.n]
             room = self.max_model_len - len(prompt.tokens)
             sequence = Sequence(
                 tokens=list(prompt.tokens),
-                max_tokens=room if request.max_tokens is None else request.max_tokens,
-                sampler=self._sampler(request, prompt, index % request.n, matcher),
+                max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
+                sampler=self._sampler(request, prompt, index, matcher),
                 report=partial(report, index),
-                end_tokens=frozenset() if request.ignore_eos else self.tokenizer.end_tokens,
+                end_tokens=end_tokens,
                 logprobs=request.logprobs,
                 prompt_logprobs=request.prompt_logprobs,
                 wants_routing=request.routed_experts,
                 salt=request.cache_salt,
                 request=identity,
             )
+            text = TextStream(self.tokenizer.decode, prompt.tokens, request.stop, hidden_stops)
             reader = self._reader(request, prompt)
-            answers.append(Answer(index, sequence, self.tokenizer, request.stop, reader))
-        return answers
+            answers.append(Answer(index, sequence, self.tokenizer, text, reader, stop_tokens))
+        return Prepared(answers, matcher)
 
     def _check_details(self, request: GenerationRequest, tokens: int) -> None:
         """What is reported on the prompts' `tokens` is all in memory at once."""
@@ -92,7 +112,7 @@ class Preparer:
             raise InvalidRequest(f"The prompts would have more than {MAX_ROUTED:,} routed experts.")
 
     def _sampler(
-        self, request: GenerationRequest, prompt: ReadPrompt, number: int, matcher: LLMatcher | None
+        self, request: GenerationRequest, prompt: ReadPrompt, index: int, matcher: Matcher | None
     ) -> Sampler:
         given = request.model_dump(include=set(_NEUTRAL), exclude_none=True)
         rule: Any = {**_NEUTRAL, "temperature": request.usual_temperature, **self.defaults, **given}
@@ -106,29 +126,20 @@ class Preparer:
                 self.vocabulary, prompt.tokens, request.logit_bias, *strengths
             )
         if matcher:
-            rule["constraint"] = self._constraint(matcher.deep_copy(), request, prompt)
-        return Sampler(**rule, seed=request.seed, stream=number)
+            rule["constraint"] = self._constraint(matcher, index, request, prompt)
+        return Sampler(**rule, seed=request.seed, stream=index % request.n)
 
     def _constraint(
-        self, matcher: LLMatcher, request: GenerationRequest, prompt: ReadPrompt
+        self, matcher: Matcher, index: int, request: GenerationRequest, prompt: ReadPrompt
     ) -> Constraint:
-        def encode(marker: str) -> list[int]:
-            return self.tokenizer.encode(marker, len(marker), add_special=False)
-
         ends = [token for token in self.tokenizer.end_tokens if token < self.vocabulary]
-        format, thinking = self._call_format(request), prompt.thinking
-        calls = [
-            tokens[0]
-            for tokens in map(encode, format.openings if format else ())
-            if len(tokens) == 1
-        ]
-        if not thinking:
-            return Constraint(matcher, ends, calls)
+        calls = self.grammars.opening_tokens(self._call_format(request)).values()
+        if not (thinking := prompt.thinking):
+            return Constraint(matcher, index, ends, calls)
         unopened: Phase = "must reason" if thinking.instead else "may reason"
         phase = "reasoning" if prompt.opened else unopened
-        return Constraint(
-            matcher, ends, calls, phase, encode(thinking.opening), encode(thinking.closing)
-        )
+        opening, closing = map(self.tokenizer.encode_marker, (thinking.opening, thinking.closing))
+        return Constraint(matcher, index, ends, calls, phase, opening, closing)
 
     def _call_format(self, request: GenerationRequest) -> CallFormat | None:
         if request.must_call:

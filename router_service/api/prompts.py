@@ -1,8 +1,9 @@
 """Turns a request's prompts into checked tokens."""
 
+import threading
 from dataclasses import dataclass
 
-from moeray.errors import InvalidRequest
+from moeray.errors import ContextLengthExceeded, InvalidRequest
 from router_service.api.chat.reader import Thinking
 from router_service.api.request import GenerationRequest, Prompt
 from router_service.api.tokenizer import Tokenizer
@@ -20,35 +21,32 @@ def read_prompt(
     prompt: Prompt,
     request: GenerationRequest,
     limit: int,
+    abandoned: threading.Event,
     add_special: bool = True,
 ) -> ReadPrompt:
     """It may have more than `limit` tokens, but if it has far more it is cut short."""
     if sum(map(bool, (prompt.text, prompt.messages, prompt.token_ids))) > 1:
         raise InvalidRequest("Give the prompt as only one of text, messages and token ids.")
     if prompt.text:
-        return ReadPrompt(tokenizer.encode(prompt.text, limit, add_special))
+        return ReadPrompt(tokenizer.encode(prompt.text, limit, add_special, abandoned))
     if not prompt.messages:
         return ReadPrompt(prompt.token_ids)
     if not (template := tokenizer.template):
         raise InvalidRequest("This model has no chat template. Send text or token ids.")
     text, thinking = template.render(prompt.messages, request), template.thinking
-    tokens, ending = tokenizer.encode(text, limit, add_special=False), text.rstrip()
+    tokens = tokenizer.encode(text, limit, add_special=False, abandoned=abandoned)
+    ending = text.rstrip()
     if thinking is None or ending.endswith(thinking.closing):
         return ReadPrompt(tokens)
     return ReadPrompt(tokens, thinking, ending.endswith(thinking.opening))
 
 
 def check_fit(tokens: list[int], max_tokens: int | None, longest: int) -> None:
-    wanted = 1 if max_tokens is None else max_tokens
+    """There must be room for one token of an answer, unless none is wanted."""
     if not tokens:
         raise InvalidRequest("The prompt is empty.")
-    if len(tokens) > longest:
-        raise InvalidRequest(f"The prompt is longer than the context of {longest} tokens.")
-    if len(tokens) + wanted > longest:
-        raise InvalidRequest(
-            f"The prompt's {len(tokens)} tokens and max_tokens of {wanted} exceed the context "
-            f"of {longest} tokens."
-        )
+    if len(tokens) + (max_tokens != 0) > longest:
+        raise ContextLengthExceeded(len(tokens), longest)
 
 
 def check_ids(tokens: list[int], vocabulary: int) -> None:

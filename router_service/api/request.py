@@ -17,6 +17,7 @@ from pydantic_core import from_json, to_json
 
 from moeray.errors import InvalidRequest
 from moeray.validation import describe
+from router_service.api.json_text import without_half_characters
 
 MAX_REQUEST_BYTES = 8 << 20
 MAX_MESSAGE_BYTES = 128 << 20  # any gRPC message; Forward's are the large ones
@@ -26,6 +27,7 @@ MAX_MESSAGES = 10_000
 MAX_ANSWERS = 256
 MAX_TOOLS = 128
 MAX_BIASES = 1024
+MAX_LOGPROBS, MAX_ROUTED = 1 << 19, 1 << 25
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_SCHEMA_DEPTH = 64
 
@@ -34,7 +36,7 @@ def _parse(value: Any) -> Any:
     """gRPC carries JSON as text, because protobuf's Struct loses the order of keys."""
     if isinstance(value, str):
         _check_schema_size(len(value))
-        return from_json(value, allow_inf_nan=False)
+        return from_json(without_half_characters(value.encode()), allow_inf_nan=False)
     return value
 
 
@@ -115,6 +117,7 @@ class GenerationRequest(Prompt):
     stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
         default=[], max_length=32, fail_fast=True
     )
+    stop_token_ids: list[int] = Field(default=[], max_length=MAX_BIASES, fail_fast=True)
     ignore_eos: bool = False
 
     json_schema: JsonObject | None = None
@@ -142,11 +145,18 @@ class GenerationRequest(Prompt):
         return self.json_schema is not None or self.regex is not None or bool(self.choices)
 
     @property
-    def is_large(self) -> bool:
-        """Whether tokenising it takes more than some milliseconds."""
-        turns = (message for prompt in self.prompts for message in prompt.messages)
-        texts = sum(len(prompt.text) + len(prompt.token_ids) for prompt in self.prompts)
-        return texts + sum(len(m.content) + len(m.reasoning) + 100 for m in turns) > LARGE_SIZE
+    def size(self) -> int:
+        """Roughly how many characters there are to tokenise."""
+        turns = [message for prompt in self.prompts for message in prompt.messages]
+        calls = (call for message in turns for call in message.tool_calls)
+        return (
+            sum(len(prompt.text) + len(prompt.token_ids) for prompt in self.prompts)
+            + sum(
+                len(m.role) + len(m.name) + len(m.content) + len(m.reasoning) + 100 for m in turns
+            )
+            + sum(len(call.name) + len(call.arguments) + 100 for call in calls)
+            + sum(len(tool.description) + len(to_json(tool.parameters)) for tool in self.tools)
+        )
 
     @property
     def must_call(self) -> bool:
@@ -174,7 +184,7 @@ class GenerationRequest(Prompt):
 
 
 def check_size(size: int = 0, values: int = 0) -> None:
-    """Before a request is parsed, which nothing else can run beside."""
+    """Refuses an oversized request before it is parsed, because parsing blocks the event loop."""
     if size > MAX_REQUEST_BYTES:
         raise InvalidRequest(f"The request is larger than {MAX_REQUEST_BYTES >> 20} MiB.")
     if values > MAX_VALUES:

@@ -3,20 +3,30 @@
 gRPC has one size limit for all methods, and that has to let hidden states through.
 """
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
+from moeray.errors import InvalidRequest
 from moeray.v1 import admin_pb2, inference_pb2
-from router_service.api.request import MAX_REQUEST_BYTES
+from router_service.api.request import check_size
 
 SERVICERS = [
     f"{__name__}.add_services",
     "grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server",
 ]
 _WITH_TENSORS = "Forward", "RunExperts"
+
+
+@dataclass(frozen=True)
+class Unparsed:
+    """What a handler gets in place of a bad request. A parser that raised would give INTERNAL."""
+
+    name: str  # of the message's type
+    reason: str
 
 
 def add_services(servicer: Any, server: Any) -> None:
@@ -31,13 +41,19 @@ def add_services(servicer: Any, server: Any) -> None:
                 if streams
                 else grpc.unary_unary_rpc_method_handler
             )
-            parse = kind.FromString if method.name in _WITH_TENSORS else _if_small(kind)
+            parse = partial(_parse, kind, method.name in _WITH_TENSORS)
             handlers[method.name] = handler(getattr(servicer, method.name), parse)
         server.add_generic_rpc_handlers(
             (grpc.method_handlers_generic_handler(service.full_name, handlers),)
         )
 
 
-def _if_small(kind: type[Message]) -> Callable[[bytes], Message | int]:
-    """A parser that raised would give INTERNAL, so the handler gets the size to refuse."""
-    return lambda data: kind.FromString(data) if len(data) <= MAX_REQUEST_BYTES else len(data)
+def _parse(kind: type[Message], may_be_large: bool, data: bytes) -> Message | Unparsed:
+    name = kind.DESCRIPTOR.name
+    try:
+        check_size(0 if may_be_large else len(data))
+        return kind.FromString(data)
+    except InvalidRequest as error:
+        return Unparsed(name, str(error))
+    except DecodeError:
+        return Unparsed(name, f"The request is not a valid {name}.")

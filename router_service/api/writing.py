@@ -1,27 +1,24 @@
 """Keeps the encoding of large answers from stalling the other streams."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from moeray.results import Generation
+from router_service.api.whole_answers import WholeAnswers
 
 Encoded = TypeVar("Encoded")
 
 _MOST_ENTRIES_ON_LOOP = 16
 
 
-async def write_out(
-    encode: Callable[[list[Generation]], Encoded], pieces: list[Generation]
+async def write_piece(encode: Callable[[Generation], Encoded], piece: Generation) -> Encoded:
+    routed = 0 if piece.routed_experts is None else len(piece.routed_experts)
+    is_large = len(piece.prompt_logprobs) + routed > _MOST_ENTRIES_ON_LOOP
+    return await asyncio.to_thread(encode, piece) if is_large else encode(piece)
+
+
+async def write_whole(
+    encode: Callable[[Iterable[Generation]], Encoded], answers: WholeAnswers
 ) -> Encoded:
-    entries = sum(
-        len(piece.logprobs)
-        + len(piece.prompt_logprobs)
-        + (0 if piece.routed_experts is None else len(piece.routed_experts))
-        for piece in pieces
-    )
-    return (
-        encode(pieces)
-        if entries <= _MOST_ENTRIES_ON_LOOP
-        else await asyncio.to_thread(encode, pieces)
-    )
+    return await asyncio.to_thread(encode, answers) if answers.is_large else encode(answers)

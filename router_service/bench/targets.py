@@ -66,12 +66,16 @@ class HttpTarget:
     async def model(self) -> str:
         with self._reporting_errors():
             response = await self._client.get(f"{self._url}/models")
-            self._model = str(response.raise_for_status().json()["data"][0]["id"])
-        return self._model
+            card = response.raise_for_status().json()["data"][0]
+            self._model = str(card["id"])
+            # Ours says which checkpoint is behind a served name.
+            return str(card["root"]) if card.get("owned_by") == "moeray" else self._model
 
     async def complete(self, prompt: list[int], max_tokens: int) -> Timing:
+        if not self._model:
+            await self.model()
         body = {
-            "model": self._model or await self.model(),
+            "model": self._model,
             "prompt": prompt,
             "max_tokens": max_tokens,
             "temperature": 0,

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from typing import Literal
 
 import numpy as np
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from moeray.errors import InvalidRequest
+from router_service.grammar.matcher import Matcher
 
 Phase = Literal["may reason", "must reason", "reasoning", "answering", "calling"]
 
@@ -20,19 +20,25 @@ class Constraint:
 
     def __init__(
         self,
-        matcher: LLMatcher,
+        matcher: Matcher,
+        answer: int,
         end_tokens: Collection[int],
         call_tokens: Collection[int] = (),
         phase: Phase = "answering",
         opening: Sequence[int] = (),
         closing: Sequence[int] = (),
     ) -> None:
-        self._matcher = matcher
+        """`answer` is its index among those that share the `matcher`."""
+        self._matcher, self._answer = matcher, answer
         self._end_tokens = list(end_tokens)
         self._call_tokens = list(call_tokens)
         self._opening, self._closing = opening, closing
         self._phase = "reasoning" if phase == "must reason" else phase
         self._owed = list(opening) if phase == "must reason" else []
+
+    def is_ready(self, timeout: float) -> bool:
+        """Whether `allowed` can be called. The mask is computed beside the step that needs it."""
+        return self._matcher.has_mask(self._answer, timeout)
 
     def allowed(self, vocabulary: int) -> NDArray[np.bool_]:
         if self._owed:
@@ -41,11 +47,10 @@ class Constraint:
             allowed = np.ones(vocabulary, np.bool_)
             allowed[self._end_tokens] = self._phase == "calling"
             return allowed
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        bits = np.frombuffer(self._matcher.mask(self._answer), np.uint8)
         allowed = np.unpackbits(bits, count=vocabulary, bitorder="little").view(np.bool_)
-        if self._matcher.is_error() or not allowed.any():
-            reason = self._matcher.get_error().partition("\n")[0] or "no token fits it"
-            raise InvalidRequest(f"The answer cannot be held to its format: {reason:.300}")
+        if not allowed.any():
+            raise InvalidRequest("The answer cannot be held to its format: no token fits it.")
         allowed[self._call_tokens] = True
         if self._phase == "may reason":
             allowed[self._opening[0]] = True
@@ -61,6 +66,6 @@ class Constraint:
                 self._phase, self._owed = "answering", list(self._closing[1:])
         elif self._phase == "calling" or token in self._call_tokens:
             self._phase = "calling"
-        else:
+        elif token not in self._end_tokens:
             self._phase, self._call_tokens = "answering", []
-            self._matcher.consume_token(token)
+            self._matcher.advance(self._answer, token)

@@ -12,12 +12,13 @@ from moeray.errors import MoerayError, presentable
 from moeray.machine import never_preempt
 from router_service.engine.scheduler import Chunk, Scheduler
 from router_service.engine.sequence import Sequence
-from router_service.engine.step import Outcomes, run_step
+from router_service.engine.step import Outcomes, resume, run_step
 from router_service.model.decoder import Decoder
 
 Result = TypeVar("Result")
 
 IDLE_SECONDS = 5.0  # after which the KV cache gives back the memory that a burst took
+_MASK_POLL_SECONDS = 0.001
 
 
 class Engine:
@@ -29,6 +30,7 @@ class Engine:
         self.decoder = decoder
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._changed = threading.Condition()  # guards the scheduler; not held during a step
+        self._held: set[Sequence] = set()  # those that sit out the steps until their masks come
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -74,8 +76,12 @@ class Engine:
                 if self._stopping:
                     return
                 chunks = self.scheduler.schedule()
+                if self._held and not (chunks or self._calls):
+                    self._changed.wait(_MASK_POLL_SECONDS)
             if chunks and self.decoder:
                 self._step(self.decoder, chunks)
+            if self._held:
+                self._resume_held()
             if self._calls:
                 self._make_call(*self._calls.popleft())
 
@@ -95,9 +101,17 @@ class Engine:
                     self.scheduler.remove(chunk.sequence)
                 else:
                     self.scheduler.complete(chunk)
-        for sequence, own in outcomes.items():
-            for outcome in own:
-                sequence.report(outcome)
+        self._held.update(c.sequence for c in chunks if c.sequence.held_logits is not None)
+        _report(outcomes)
+
+    def _resume_held(self) -> None:
+        outcomes = resume(self._held)
+        with self._changed:
+            for sequence, (outcome,) in outcomes.items():
+                if isinstance(outcome, MoerayError) or outcome.finish_reason:
+                    self.scheduler.remove(sequence)
+            self._held = {each for each in self._held - outcomes.keys() if each in self.scheduler}
+        _report(outcomes)
 
     def _make_call(self, function: Callable[[], Result], future: Future[Result]) -> None:
         if future.set_running_or_notify_cancel():
@@ -110,3 +124,9 @@ class Engine:
         """CUDA does not recover, so the thread ends, and Serve then replaces this router."""
         self._stopping |= isinstance(error, torch.AcceleratorError)
         return presentable(error)
+
+
+def _report(outcomes: Outcomes) -> None:
+    for sequence, own in outcomes.items():
+        for outcome in own:
+            sequence.report(outcome)

@@ -52,6 +52,10 @@ class Sampler:
         bits = np.random.PCG64(None if seed is None else seed % 2**64)
         self._random = np.random.Generator(bits.jumped(stream))
 
+    def is_ready(self, timeout: float = 0.0) -> bool:
+        """Whether `choose` can be called."""
+        return self._constraint is None or self._constraint.is_ready(timeout)
+
     def choose(self, logits: Logits) -> int:
         if self._penalties:
             logits = self._penalties.apply(logits)

@@ -63,6 +63,9 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self.running or sequence in self.waiting
+
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = next(self._arrivals)
 

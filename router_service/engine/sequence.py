@@ -82,7 +82,7 @@ class Sequence:
 
     def draft(self, room: int) -> list[int]:
         """Guesses to run after its last token, if it is decoding and reports no routing."""
-        if not self.is_decoding or self.wants_routing:
+        if not self.is_decoding or self.wants_routing or self.held_logits is not None:
             return []
         generated = len(self.tokens) - self.prompt_length
         return self.drafter.draft(self.tokens, min(room, self.max_tokens - generated - 1))

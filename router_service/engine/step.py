@@ -1,6 +1,6 @@
 """Runs one step: packs the chunks, calls the decoder, and turns its rows into updates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 import numpy as np
@@ -15,6 +15,8 @@ from router_service.model.decoder import LOGIT_ROWS, Decoder
 from router_service.model.micro_batches import Step
 
 Outcomes = dict[Sequence, list[Update | MoerayError]]
+
+_DRAFT_MASK_SECONDS = 0.02  # a draft runs alone, so its wait for a mask holds up no other request
 
 
 def pack(chunks: list[Chunk]) -> Step:
@@ -63,19 +65,33 @@ def run_step(decoder: Decoder, chunks: list[Chunk]) -> Outcomes:
         if position + 1 < len(sequence.tokens) and np.isfinite(logits).all():
             following, top = sequence.tokens[position + 1], sequence.prompt_logprobs or 0
             sequence.prompt_scores.append(score(logits, following, top))
-        else:
-            outcomes[sequence] = [_extend(sequence, logits)]
+        elif outcome := _extend(sequence, logits):
+            outcomes[sequence] = [outcome]
+    return outcomes
+
+
+def resume(held: Iterable[Sequence]) -> Outcomes:
+    """Choose the tokens that were waiting for a mask, where that has come."""
+    outcomes: Outcomes = {}
+    for sequence in held:
+        if sequence.held_logits is not None and sequence.sampler.is_ready():
+            logits, sequence.held_logits = sequence.held_logits, None
+            if outcome := _extend(sequence, logits):
+                outcomes[sequence] = [outcome]
     return outcomes
 
 
 def _verify(chunk: Chunk, rows: Iterator[Logits]) -> list[Update | MoerayError]:
     """Choose a token from each row, for as long as the next row was run on that very token."""
-    sequence, outcomes = chunk.sequence, []
+    sequence = chunk.sequence
+    outcomes: list[Update | MoerayError] = []
     for logits, guess in zip(rows, [*chunk.draft, None], strict=True):
-        outcomes.append(outcome := _extend(sequence, logits))
+        sequence.observed += 1
+        if not (outcome := _extend(sequence, logits, _DRAFT_MASK_SECONDS)):
+            return outcomes
+        outcomes.append(outcome)
         if isinstance(outcome, MoerayError) or outcome.finish_reason or outcome.token != guess:
             break
-    sequence.observed += len(outcomes)
     sequence.drafter.note(len(chunk.draft), len(outcomes) - 1)
     return outcomes
 
@@ -86,9 +102,13 @@ def _logits(decoder: Decoder, hidden: Tensor, rows: list[int]) -> Iterator[Logit
         yield from decoder.logits(hidden if len(own) == len(hidden) else hidden[own])
 
 
-def _extend(sequence: Sequence, logits: Logits) -> Update | MoerayError:
+def _extend(sequence: Sequence, logits: Logits, wait: float = 0.0) -> Update | MoerayError | None:
+    """Choose its next token. If its mask is not there within `wait`, it keeps the logits."""
     if not np.isfinite(logits).all():
         return MoerayError("The model's logits for this request are not finite.")
+    if not sequence.sampler.is_ready(wait):
+        sequence.held_logits = logits.copy()
+        return None
     token = token_score = None
     if sequence.max_tokens:
         try:

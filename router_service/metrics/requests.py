@@ -3,6 +3,8 @@
 from moeray.results import Generation
 from router_service.metrics.registry import Registry
 
+_USUAL_ERRORS = 400, 401, 403, 404, 409, 429, 499, 500, 503, 504
+
 
 class RequestMetrics:
     def __init__(self, registry: Registry) -> None:
@@ -15,8 +17,14 @@ class RequestMetrics:
         self._first_token = histogram("time_to_first_token_seconds", "First wait.", range(-2, 3))
         self._inter_token = histogram("inter_token_latency_seconds", "Later waits.", range(-3, 2))
         self._end_to_end = histogram("e2e_request_latency_seconds", "Whole answers.", range(-1, 4))
+        self._errors = counter("request_errors", "Requests that were refused or failed.", "status")
+        for status in _USUAL_ERRORS:  # a rate misses the first count of a new series
+            self._errors.labels(status)
         for reason in "stop", "length", "tool_calls":
             self._successes.labels(reason)
+
+    def record_error(self, status: int) -> None:
+        self._errors.labels(int(status)).inc()
 
     def record_piece(self, piece: Generation, first: bool, waited: float, elapsed: float) -> None:
         """Count a piece that came `waited` seconds after the last, `elapsed` into its request."""

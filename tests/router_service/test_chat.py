@@ -1,6 +1,7 @@
 """Tools and reasoning, in each dialect, on answers that the test dictates."""
 
 import json
+import threading
 from functools import cache
 
 import numpy as np
@@ -37,9 +38,15 @@ def preparers(tmp_path_factory, folder):
     return make
 
 
+def prepare(preparer, **fields):
+    request = GenerationRequest(**{"messages": ASK} | fields)
+    (answer,) = preparer.prepare(request, print, threading.Event()).answers
+    return answer
+
+
 def dictate(preparer, text, reason="stop", **fields):
     """The pieces of an answer that is `text`, a token at a time."""
-    (answer,) = preparer.prepare(GenerationRequest(messages=ASK, **fields), print)
+    answer = prepare(preparer, **fields)
     tokens = preparer.tokenizer.encode(text, 2000, add_special=False)
     updates = [Update(token, None, [], None, None) for token in tokens]
     return [answer.piece(each) for each in [*updates, Update(0, None, [], None, reason)]]
@@ -101,7 +108,8 @@ def test_text_streams_at_once_and_markers_count_only_where_they_are_asked_for(pr
     ("dialect", "written"),
     [
         ("qwen", '<tool_call>\n{"name": "time", "arguments": {"a": 1}}\n</tool_call>[tool]noon'),
-        ("granite", '<|tool_call|>[{"name": "time", "arguments": {"a": 1}}][tool]noon'),
+        ("granite", '<tool_call>[{"name": "time", "arguments": {"a": 1}}][tool]noon'),
+        ("granite 3.0", '<|tool_call|>[{"name": "time", "arguments": {"a": 1}}][tool]noon'),
         ("without tools", '[{"name": "time", "arguments": {"a": 1}}][user]noon'),
     ],
 )
@@ -134,6 +142,11 @@ def test_what_the_template_cannot_do_is_refused(preparers, fields, message):
             ["yes", "<think>no!</think>yes", "<tool_call>any"],
             ["no", "<think>yes", "y<think>", "y<tool_call>"],
         ),
+        (
+            "granite",
+            ["yes", f"<tool_call>[{CALL}]", "<|tool_call|>any"],
+            ["no", "<tool_call>any", "<tool", '<tool_call>[{"name": "rm", "arguments": {}}]'],
+        ),
         ("always thinking", ["no</think>yes"], ["yes"]),
         (
             "gpt-oss",
@@ -145,11 +158,40 @@ def test_what_the_template_cannot_do_is_refused(preparers, fields, message):
 def test_a_format_holds_only_after_the_reasoning(preparers, dialect, allowed, forbidden):
     def is_allowed(text):
         preparer = preparers(dialect)
-        tools = TOOLS if dialect == "qwen" else []
-        (answer,) = preparer.prepare(
-            GenerationRequest(messages=ASK, choices=["yes"], tools=tools), print
-        )
-        tokens = [*preparer.tokenizer.encode(text, 99, add_special=False), 0]
-        return all(answer.sequence.sampler.choose(np.eye(270, dtype="f")[t]) == t for t in tokens)
+        tools = TOOLS if dialect in ("qwen", "granite") else []
+        sampler = prepare(preparer, choices=["yes"], tools=tools).sequence.sampler
+        tokens = [*preparer.tokenizer.encode(text, 999, add_special=False), 0]
+        logits = np.eye(270, dtype="f")
+        return all(sampler.is_ready(60) and sampler.choose(logits[t]) == t for t in tokens)
 
     assert list(filter(is_allowed, allowed + forbidden)) == allowed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ('{"city": "Rome", "note": "hal', {"city": "Rome", "note": "hal"}),
+        ('{"city": "Rome", "da', {"city": "Rome"}),
+        ('{"city": "\\ud83d"}', {"city": "\N{REPLACEMENT CHARACTER}"}),
+        *((text, {}) for text in ("", "null", "[1]", "Rome", "{")),
+    ],
+)
+def test_a_chat_goes_on_after_a_call_that_was_cut_off(preparers, arguments, shown):
+    call = {"role": "assistant", "tool_calls": [{"name": "time", "arguments": arguments}]}
+    tokens = prepare(preparers("qwen"), messages=[*ASK, call], tools=TOOLS).sequence.tokens
+    prompt = preparers("qwen").tokenizer.decode(tokens)
+    assert json.dumps({"name": "time", "arguments": shown}, ensure_ascii=False) in prompt
+
+
+@pytest.mark.parametrize("stop", ["<|tool_call|>", "<eos>", "b<eos>c", "<eos>c"])
+def test_a_special_tokens_text_is_a_stop_string(preparers, stop):
+    answer = prepare(preparers("granite"), stop=[stop], ignore_eos=True)
+    text = "ab<eos>cd<|tool_call|>ef"
+    tokens, pieces = iter(preparers("granite").tokenizer.encode_marker(text)), []
+    while not answer.finished:
+        pieces.append(answer.piece(Update(next(tokens), None, [], None, None)))
+    whole = Generation.join(pieces)
+    assert (whole.text, whole.finish_reason) == (
+        text.partition(stop)[0].replace("<eos>", ""),
+        "stop",
+    )

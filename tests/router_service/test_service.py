@@ -4,14 +4,16 @@ import asyncio
 import json
 import shutil
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from moeray import InvalidRequest, MoerayError, Overloaded, Timeout
+from moeray import Generation, InvalidRequest, MoerayError, Overloaded, Timeout
 from router_service.api.request import GenerationRequest
+from router_service.api.request_log import RequestRecord
 from tests.support.families import tiny_model
 from tests.support.local import bits, local_server
 from tests.support.tiny import oracle_logits, random_tokens, save
@@ -204,3 +206,81 @@ def test_a_stream_waits_for_only_so_much_of_anothers_prompt(folder, given, most)
         stream = {"text": "a", "max_tokens": 5, "ignore_eos": True}
         server.generate_all([stream, {"text": "b" * 500, "max_tokens": 1}])
     assert sizes[:3] == [200, 1 + most, 1 + most]
+
+
+def test_a_stop_token_ends_the_answer_and_its_text_is_left_out(server):
+    sampled = PLAIN | {"temperature": 5, "seed": 0}
+    tokens = server.generate(**sampled).token_ids
+    length = tokens.index(tokens[9])
+    cut = server.generate(**sampled, stop_token_ids=[tokens[9]])
+    assert (cut.token_ids, cut.finish_reason) == (tokens[: length + 1], "stop")
+    assert cut.text == server.generate(**sampled | {"max_tokens": length}).text
+    with pytest.raises(InvalidRequest, match="out of range"):
+        server.generate(**sampled, stop_token_ids=[9999])
+
+
+def test_max_tokens_is_a_ceiling_and_only_the_prompt_has_to_fit(server):
+    answer = server.generate(text="Hi", max_tokens=10**9, ignore_eos=True)
+    assert (len(answer.token_ids), answer.finish_reason) == (98, "length")
+    for length in 100, 101, 100_000:
+        with pytest.raises(InvalidRequest, match="maximum context length is 100 tokens") as caught:
+            server.generate(text="a" * length)
+        assert caught.value.code == "context_length_exceeded"
+
+
+def test_many_answers_cannot_fill_the_queue_against_single_ones(stalled):
+    server, _, released = stalled
+
+    async def overfill():
+        many = asyncio.create_task(server.pieces(**PLAIN, n=3))
+        single = asyncio.create_task(server.answer(**PLAIN))
+        await asyncio.sleep(0)
+        with pytest.raises(Overloaded, match="queue is full"):
+            await server.pieces(**PLAIN, n=2)
+        released.set()
+        return len(await many), len((await single).token_ids)
+
+    assert asyncio.run(overfill()) == (60, 20)
+
+
+def complete(server, **fields):
+    return asyncio.run(server.service.complete(GenerationRequest(**fields), RequestRecord()))
+
+
+def test_a_whole_response_is_its_stream_joined_and_is_kept_compactly(server):
+    fields = PLAIN | {"n": 32, "logprobs": 20, "temperature": 2, "seed": 1, "routed_experts": True}
+    pieces = asyncio.run(server.pieces(**fields))
+    tracemalloc.start()
+    try:
+        whole = complete(server, **fields)
+        kept = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.Filter(True, "*/router_service/api/*")]
+        )
+    finally:
+        tracemalloc.stop()
+    assert list(map(bits, whole)) == list(map(bits, Generation.join_each(pieces)))
+    assert sum(trace.size for trace in kept.traces) < 1000 * len(pieces)
+
+
+def test_a_whole_response_has_a_cap(server, monkeypatch):
+    monkeypatch.setattr("router_service.api.whole_answers.MAX_WHOLE_LOGPROBS", 1000)
+    for certain in True, False:
+        before = server.metric("generation_tokens_total")
+        with pytest.raises(InvalidRequest, match="more than 1,000 logprobs"):
+            complete(server, text="a", n=4, logprobs=20, ignore_eos=certain)
+        assert server.metric("generation_tokens_total") - before == (1 if certain else 48)
+
+
+def test_a_client_that_reads_too_slowly_loses_its_place(server, monkeypatch):
+    monkeypatch.setattr("router_service.api.service.MAX_LOGPROBS", 20)
+
+    async def fall_behind():
+        pieces = server.service.generate(GenerationRequest(**PLAIN))
+        await anext(pieces)
+        while len(server.service.engine.scheduler):
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0)
+        with pytest.raises(Timeout, match="over 10 tokens unread"):
+            await anext(pieces)
+
+    asyncio.run(fall_behind())

@@ -2,13 +2,20 @@
 
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import psutil
 import pytest
 from pydantic import ValidationError
 
 from moeray import InvalidRequest
+from router_service.grammar.lark import Grammar
+from router_service.grammar.matcher import Matcher
+from tests.support.grammars import ENDLESS_REGEX, chain_of_references
 from tests.support.local import bits, local_server
+from tests.support.served import is_alive, wait_until
 
 SCHEMA = {
     "$defs": {"size": {"enum": ["small", "très grand", 3]}},
@@ -85,8 +92,9 @@ def nested(depth):
         ({"regex": "a", "choices": ["a"]}, "only one of"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"tools": TOOLS, "tool_name": "other"}, "not among the tools"),
+        ({"regex": ENDLESS_REGEX, "n": 60}, "format cannot be used"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_format_is_refused_and_harms_no_neighbour(server, fields, message):
     plain = ASK | {"max_tokens": 5, "logprobs": 0}
@@ -94,3 +102,63 @@ def test_a_bad_format_is_refused_and_harms_no_neighbour(server, fields, message)
     assert isinstance(refusal, InvalidRequest | ValidationError)
     assert message in str(refusal)
     assert bits(neighbour) == bits(server.generate(**plain))
+
+
+def test_a_long_chain_of_references_is_followed(server):
+    answer = server.generate(**ASK, json_schema=chain_of_references(1000), max_tokens=12)
+    assert answer.text == '{"a": {"a": '
+
+
+def test_late_masks_hold_up_no_other_request_and_change_no_bit(server, monkeypatch):
+    held = ASK | {"json_schema": SCHEMA, "logprobs": 1}
+    plain = {"text": "a", "max_tokens": 30, "ignore_eos": True, "logprobs": 0}
+    expected = [bits(server.generate(**request)) for request in (held, plain)]
+    has_mask, released, asked = Matcher.has_mask, threading.Event(), []
+
+    def late(matcher, answer, timeout=0.0):
+        """An answer's masks come after `released`, and even then not at every try."""
+        asked.append(answer)
+        may_come = answer < 0 or (released.is_set() and len(asked) % 5 > 1)
+        return may_come and has_mask(matcher, answer, timeout)
+
+    monkeypatch.setattr(Matcher, "has_mask", late)
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(server.generate, **held)
+        try:
+            wait_until(lambda: 0 in asked, 120)
+            neighbour = server.generate(**plain)
+            assert not waiting.done()
+        finally:
+            released.set()
+        assert [bits(waiting.result()), bits(neighbour)] == expected
+
+
+def grammar_processes(server):
+    """The workers' parent, and the workers."""
+    parent = psutil.Process(server.service.preparer.grammars._workers._parent[0].pid)
+    return parent, list(filter(is_alive, parent.children()))
+
+
+def test_workers_end_with_their_requests_and_their_parent_is_replaced(server):
+    server.generate(**ASK, regex="a+", max_tokens=3)
+    wait_until(lambda: not grammar_processes(server)[1])
+    parent, _ = grammar_processes(server)
+    parent.kill()
+    wait_until(lambda: not is_alive(parent))
+    assert server.generate(**ASK, regex="abc").text == "abc"
+
+
+def test_a_worker_that_dies_fails_only_its_own_request(server):
+    workers = server.service.preparer.grammars._workers
+    wait_until(lambda: workers._parent is None or not grammar_processes(server)[1])
+    doomed = workers.compile(Grammar(regex="ab"), threading.Event())
+    (process,) = grammar_processes(server)[1]
+    other = workers.compile(Grammar(regex="ab"), threading.Event())
+    process.kill()
+    wait_until(lambda: not is_alive(process))
+    for matcher in doomed, other:
+        matcher.advance(0, *server.service.preparer.tokenizer.encode_marker("a"))
+        assert matcher.has_mask(0, timeout=60)
+    assert any(other.mask(0))
+    with pytest.raises(InvalidRequest, match="too complex"):
+        doomed.mask(0)

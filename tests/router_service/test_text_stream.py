@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router_service.api.text_stream import TextStream
+from router_service.api.text_stream import TextOffsets, TextStream
 
 WORDS = st.text("ab é漢😀", min_size=1, max_size=3)
 
@@ -59,3 +59,15 @@ def test_a_run_of_stray_bytes_is_not_decoded_over_and_over():
     text = TextStream(lambda tokens: sizes.append(len(tokens)) or decode(tokens), [], [])
     assert len("".join(text.push([b"\x80"], last=n == 999) for n in range(1000))) == 1000
     assert max(sizes) < 200
+
+
+@given(st.text("ab é漢😀", min_size=1, max_size=20), st.integers(1, 5))
+def test_an_offset_is_that_of_the_character_which_a_token_begins_in(text, size):
+    data, offsets = text.encode(), TextOffsets(decode, [b"x"], start=7)
+    for start in range(0, len(data), size):
+        before = data[:start].decode(errors="ignore")
+        assert offsets.push(data[start : start + size]) == 7 + len(before)
+
+
+def test_a_stray_byte_counts_as_one_character():
+    assert list(map(TextOffsets(decode, []).push, [b"a", b"\xff", b"b", b"c"])) == [0, 1, 2, 3]

@@ -54,12 +54,17 @@ def test_every_http_route_but_health_needs_the_key(server):
     assert server.http.get("/health").status_code == 200
 
 
-def test_keys_and_prompts_stay_out_of_the_logs(server):
+def test_keys_prompts_and_tracebacks_stay_out_of_the_logs(server):
     with Client(server.address, api_key=KEY) as client:
         client.generate(PRIVATE, max_tokens=2)
         for call in client.generate, lambda *a, **k: list(client.stream(*a, **k)):
             with pytest.raises(InvalidRequest, match=PRIVATE):
                 call(PRIVATE, json_schema={"type": PRIVATE})
+    with grpc.insecure_channel(server.address) as channel:
+        call = channel.unary_unary("/moeray.v1.InferenceService/Generate")
+        with pytest.raises(grpc.RpcError) as refusal:
+            call(b"\xff", metadata=[("authorization", f"Bearer {KEY}")])
+    assert refusal.value.details() == "The request is not a valid GenerateRequest."
     body = {"prompt": PRIVATE, "guided_json": {"type": PRIVATE}}
     assert (
         PRIVATE
@@ -71,6 +76,9 @@ def test_keys_and_prompts_stay_out_of_the_logs(server):
     files = [path for path in logs.rglob("*") if path.is_file()]
     assert any(b"INVALID_ARGUMENT" in path.read_bytes() for path in files)
     assert [path.name for path in files if b"s3cret" in path.read_bytes()] == []
+    workers = [path for path in files if path.name.startswith(("worker-", "replica_"))]
+    assert [path.name for path in workers if b"Traceback" in path.read_bytes()] == []
+    assert "s3cret" not in server.log()
 
 
 def test_sigterm_lets_running_requests_finish_and_refuses_new_ones(server):

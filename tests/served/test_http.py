@@ -1,8 +1,10 @@
 import json
+import re
 
 import httpx
 import pytest
 
+from moeray import InvalidRequest
 from tests.support.served import wait_until
 
 pytestmark = pytest.mark.slow
@@ -77,7 +79,7 @@ def test_what_benchmark_clients_send_is_accepted(server):
         ('{"prompt": "a", "temperature": NaN}', 400, "temperature"),
         ('{"prompt": "a", "best_of": 2}', 400, "best_of is not supported"),
         ('{"prompt": "a", "model": "other"}', 404, "not served here"),
-        ('{"prompt": "\\ud800"}', 400, "Invalid JSON"),
+        ('{"prompt": "a", "max_tokens": 1.5}', 400, "max_tokens"),
         ('{"prompt": "a", "min_tokens": 2}', 400, "min_tokens is not supported"),
         ('{"prompt": "a", "stop": [' + "1," * 3_000_000 + "1]}", 400, "more than 524,288 values"),
         ("{}", 400, "prompt: Field required"),
@@ -150,3 +152,76 @@ def test_metrics_count_every_assignment_once(server):
     assert {name: total(name) for name in expected} == expected
     for gauge in "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc":
         assert server.metrics()[f"moeray_{gauge}",] == 0
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        (r"a\ud83d", "a\ufffd"),
+        (r"\ude00\ud83d\uD83D\uDE00\ude00", "\ufffd\ufffd😀\ufffd"),
+        (r"\\ud83d \\\ud83d", "\\ud83d \\\ufffd"),
+    ],
+)
+def test_half_an_emoji_is_replaced(server, written, read):
+    body = f'{{"prompt": "{written}", "max_tokens": 0, "echo": true}}'
+    assert server.http.post("/v1/completions", content=body).json()["choices"][0]["text"] == read
+    assert server.client.tokenize(json.loads(body)["prompt"]) == server.client.tokenize(read)
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_offsets_index_the_text(server, as_ids):
+    prompt = server.client.tokenize("a😀b") if as_ids else "a😀b"
+    (choice,) = complete(server, prompt=prompt, echo=True, logprobs=0, guided_regex="é c")[
+        "choices"
+    ]
+    assert choice["text"] == "a😀bé c"
+    assert choice["logprobs"]["text_offset"] == [0, 1, 1, 1, 1, 2, 3, 3, 4, 5, 6]
+
+
+def test_a_prompt_past_the_context_gets_the_code_and_words_that_clients_match(server):
+    error = server.http.post("/v1/completions", json={"prompt": "a" * 8_000_000}).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert error["message"].startswith("This model's maximum context length is")
+
+
+def test_an_offer_to_upgrade_is_passed_over(server):
+    """As Java's client and `curl --http2` make it."""
+    offer = {
+        "connection": "Upgrade, HTTP2-Settings",
+        "upgrade": "h2c",
+        "http2-settings": "AAMAAABk",
+    }
+    for _ in range(2):
+        response = server.http.post("/v1/completions", json=GREEDY, headers=offer)
+        assert response.json()["choices"] == complete(server, **GREEDY)["choices"]
+
+
+def test_web_pages_cannot_use_a_server_without_a_key(server):
+    for header in {"origin": "https://example.com"}, {"origin": "null"}, {"host": "example.com"}:
+        response = server.http.post("/v1/completions", json=GREEDY, headers=header)
+        assert response.status_code == 403
+        assert "--allowed-origins" in response.json()["error"]["message"]
+    for header in {"origin": server.url}, {"host": "localhost:1"}, {"host": "[::1]:1"}:
+        assert server.http.post("/v1/completions", json=GREEDY, headers=header).status_code == 200
+
+
+def test_each_request_has_one_line_in_the_log_and_refusals_are_counted(server):
+    def line(name):
+        wait_until(lambda: f"id={name} " in server.log())
+        (found,) = re.findall(rf".* id={name} .*", server.log())
+        return re.sub(r"=[\d.]+s", "=", found.partition(" INFO ")[2].partition("POST ")[2])
+
+    before = server.metrics()
+    for name, body in ("whole", {}), ("stream", {"stream": True}), ("bad", {"top_p": 7}):
+        body = GREEDY | {"n": 2} | body
+        server.http.post("/v1/completions", json=body, headers={"x-request-id": name})
+    counts = "prompt_tokens=6 cached_tokens=0 output_tokens=24 ttft= time="
+    assert line("whole") == f"/v1/completions id=whole status=200 {counts}"
+    assert line("stream") == f"/v1/completions id=stream status=200 {counts}"
+    assert line("bad") == "/v1/completions id=bad status=400 time="
+
+    with pytest.raises(InvalidRequest):
+        server.client.generate("")
+    wait_until(lambda: re.search(r"gRPC Generate id=\S+ status=INVALID_ARGUMENT", server.log()))
+    key = "moeray_request_errors_total", "400"
+    assert server.metrics()[key] - before[key] == 2

@@ -17,6 +17,7 @@ _HERMES = _TURNS.replace("CALL", "<tool_call>\n{{ c.function | tojson }}\n</tool
 
 DIALECTS = {  # the template, its plain added tokens and its special ones
     "granite": (_NO_CALLS, [], ["<|tool_call|>"]),
+    "granite 3.0": (_NO_CALLS + "{# assistant_tool_call #}", [], ["<|tool_call|>"]),
     "qwen": (_HERMES + _SWITCH, _THINK, []),
     "always thinking": (_HERMES + "<think>\n{# </think> #}", _THINK, []),
     "qwen coder": (_TURNS.replace("CALL", _XML.replace("PAD", "\n")), _THINK, []),

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import getitem
 from typing import Any
@@ -23,12 +23,13 @@ _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 class CallFormat:
     """`read` takes what lies between the markers, and gives the calls and any text after them.
 
-    It raises ValueError if there are none.
+    It raises ValueError if there are none. The first opening is the one that the model writes.
     """
 
     openings: tuple[str, ...]
     closing: str
     read: Callable[[str, Tools], tuple[Calls, str]]
+    is_list: bool = False  # one opening is followed by a JSON list of all the calls
 
     def split(self, text: str, tools: Tools) -> tuple[str, Calls]:
         """The calls in `text`, and the rest. What cannot be read as a known call stays text."""
@@ -102,8 +103,10 @@ def _types(schema: Any, root: dict[str, Any]) -> list[Any]:
     return []
 
 
-PLAIN_LIST = CallFormat((), "", _read_json)  # what a required call is held to, for every model
-GRANITE = CallFormat(("<|tool_call|>", "<tool_call>"), "</tool_call>", _read_json)
+PLAIN_LIST = CallFormat((), "", _read_json, is_list=True)  # a required call, for every model
+GRANITE_3_0 = CallFormat(("<|tool_call|>", "<tool_call>"), "</tool_call>", _read_json, is_list=True)
+# Its template asks for the special token, but the model spells out the other.
+GRANITE_3_1 = replace(GRANITE_3_0, openings=("<tool_call>", "<|tool_call|>"))
 HERMES = CallFormat(("<tool_call>",), "</tool_call>", _read_json)
 XML = CallFormat(("<tool_call>",), "</tool_call>", partial(_read_xml, ""))
 PADDED_XML = CallFormat(("<tool_call>",), "</tool_call>", partial(_read_xml, "\n"))

@@ -9,7 +9,9 @@ from pydantic_core import from_json
 
 from moeray.errors import InvalidRequest
 from router_service.api.chat import calls
+from router_service.api.chat.escaping import ESCAPE, Escaper, control_tokens
 from router_service.api.chat.reader import Thinking
+from router_service.api.json_text import without_half_characters
 from router_service.api.request import ChatMessage, GenerationRequest, PastCall, Tool
 
 Json = dict[str, Any]
@@ -41,6 +43,8 @@ _TOOLS_NOTE = (
 
 
 class ChatTemplate:
+    """A model's chat template, and how that model marks reasoning and tool calls."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
@@ -58,17 +62,21 @@ class ChatTemplate:
         written = self._try(_TRIAL, tool)
         self._shows_calls = "trial_call" in written
         self.call_format = next((f for sign, f in _FORMATS.items() if sign in written), None)
-        if calls.GRANITE.openings[0] in added:
-            self.call_format = calls.GRANITE
+        if "<|tool_call|>" in added:
+            is_first = "assistant_tool_call" in source
+            self.call_format = calls.GRANITE_3_0 if is_first else calls.GRANITE_3_1
+
+        self.control_tokens = control_tokens(tokenizer.backend_tokenizer, source)
+        self._escape = Escaper(self.control_tokens)
+        self._escape_but_answers_markers = Escaper(self.control_tokens - {*self._markers()})
 
     @property
     def markers(self) -> str:
         """Text that holds every token which an answer must show, even if that is special."""
-        marks = vars(self.thinking).values() if self.thinking else ()
-        format = self.call_format or calls.PLAIN_LIST
-        return "".join([*marks, *format.openings, format.closing])
+        return "".join(self._markers())
 
     def render(self, messages: list[ChatMessage], request: GenerationRequest) -> str:
+        """The prompt, in which all but the template's own control tokens are escaped."""
         if reserved := request.template_variables.keys() & self._reserved:
             raise InvalidRequest(f"{min(reserved)} cannot be given to the chat template.")
         if request.callable_tools and not (request.must_call or self.call_format):
@@ -76,16 +84,21 @@ class ChatTemplate:
                 "This model's way of writing tool calls is not known, so tool_choice 'auto' is "
                 "not supported. Use 'required', or name a tool."
             )
-        turns, tools = list(map(self._adapt, messages)), list(map(_tool_json, request.tools))
+        turns = list(map(self._adapt, messages))
+        tools = self._escape(list(map(_tool_json, request.tools)))
         if tools and not self._shows_tools:
             note = _TOOLS_NOTE + json.dumps(tools, ensure_ascii=False)
             turns[0]["content"] = f"{note}\n\n{turns[0]['content']}"
         try:
-            return self._render(turns, tools, request.template_variables)
+            return self._render(turns, tools, self._escape(request.template_variables))
         except Exception as error:  # a template is a program, and can fail in any way
-            raise InvalidRequest(
-                f"The chat template refused the messages: {error!s:.300}"
-            ) from None
+            reason = str(error).replace(ESCAPE, "")
+            raise InvalidRequest(f"The chat template refused the messages: {reason:.300}") from None
+
+    def _markers(self) -> list[str]:
+        marks = vars(self.thinking).values() if self.thinking else ()
+        format = self.call_format or calls.PLAIN_LIST
+        return [*marks, *format.openings, format.closing]
 
     def _render(self, turns: list[Json], tools: list[Json], variables: Json) -> str:
         text: str = self._tokenizer.apply_chat_template(
@@ -100,7 +113,9 @@ class ChatTemplate:
 
     def _adapt(self, message: ChatMessage) -> Json:
         """What the template would drop, it gets as text."""
-        turn = _message_json(message)
+        turn: Json = self._escape(_message_json(message))
+        if message.role in ("assistant", "system", "developer"):  # these quote or ask for answers
+            turn["content"] = self._escape_but_answers_markers(message.content)
         if message.role == "developer" and not self._knows_developer:
             turn["role"] = "system"
         if message.role == "tool" and not (self._shows_tools or self._shows_calls):
@@ -108,7 +123,7 @@ class ChatTemplate:
         if message.tool_calls and not self._shows_calls:
             made = [(call.name, _arguments(call)) for call in message.tool_calls]
             opening = self.call_format.openings[0] if self.call_format else ""
-            turn["content"] += opening + calls.write_calls(made)
+            turn["content"] += opening + self._escape(calls.write_calls(made))
             del turn["tool_calls"]
         return turn
 
@@ -134,10 +149,12 @@ def _message_json(message: ChatMessage) -> Json:
 
 
 def _arguments(call: PastCall) -> Json:
+    """As much of them as can be read. A call that was cut off must not end the whole chat."""
+    text = without_half_characters(call.arguments.encode())
     with suppress(ValueError):
-        if isinstance(arguments := from_json(call.arguments or "{}"), dict):
+        if isinstance(arguments := from_json(text, allow_partial="trailing-strings"), dict):
             return arguments
-    raise InvalidRequest("The arguments of an earlier tool call are not a JSON object.")
+    return {}
 
 
 def _tool_json(tool: Tool) -> Json:

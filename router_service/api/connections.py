@@ -1,0 +1,96 @@
+"""HTTP connections that cannot stall for ever, or hold more than their share while they do."""
+
+import asyncio
+import json
+import socket
+from collections import OrderedDict
+from http import HTTPStatus
+from typing import Any, ClassVar
+
+import h11
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from router_service.api.openai.errors import error_body
+
+STALL_SECONDS = 20.0
+MAX_WAITING_CONNECTIONS = 1024
+MAX_UPLOADING_BYTES = 128 << 20
+_SLOWEST_UPLOAD = 16 << 10  # bytes a second
+_SMALL_UPLOAD = 64 << 10
+_UNREAD_MILLISECONDS = 120_000
+
+
+class Connection(H11Protocol):
+    """uvicorn's connection, with limits on those that owe the server a request or the rest of one.
+
+    Past a limit, the connection that has been silent longest is closed, so that stalled ones cannot
+    keep out others. The parser is h11, because httptools loses the body of a request that offers an
+    upgrade to HTTP/2, and takes headers of any size.
+    """
+
+    # The bytes that each has sent of its next request. The one that was heard last comes last.
+    _waiting: ClassVar[OrderedDict["Connection", int]] = OrderedDict()
+    _timer: asyncio.TimerHandle | None = None
+    _began = 0.0  # when that request's first byte came
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.ws_protocol_class = None
+        # The kernel ends it if a response lies unread, which closing it would only wait for.
+        transport.get_extra_info("socket").setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MILLISECONDS
+        )
+        self._review()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._review(len(data))
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._review()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._forget()
+        super().connection_lost(exc)
+
+    def _review(self, new_bytes: int = 0) -> None:
+        received, state, now = self._forget(), self.conn.their_state, self.loop.time()
+        if self.transport.is_closing() or state not in (h11.IDLE, h11.SEND_BODY):
+            return
+        if state is h11.IDLE and not self.conn.trailing_data[0]:
+            received, seconds = 0, float(self.timeout_keep_alive)
+        else:
+            if not received:
+                self._began = now
+            received += new_bytes
+            seconds = STALL_SECONDS + min(self._began + received / _SLOWEST_UPLOAD - now, 0)
+        late = HTTPStatus.REQUEST_TIMEOUT, "The rest of the request did not come in time."
+        self._timer = self.loop.call_later(seconds, self._drop, *late)
+        self._waiting[self] = received
+        self._make_room(received)
+
+    def _make_room(self, received: int) -> None:
+        crowded = HTTPStatus.TOO_MANY_REQUESTS, "Too many requests are half sent. Try again later."
+        waiting = self._waiting
+        if len(waiting) > MAX_WAITING_CONNECTIONS:
+            next(iter(waiting))._drop(*crowded)
+        while received > _SMALL_UPLOAD and sum(waiting.values()) > MAX_UPLOADING_BYTES:
+            next(each for each, size in waiting.items() if size > _SMALL_UPLOAD)._drop(*crowded)
+
+    def _drop(self, status: HTTPStatus, message: str) -> None:
+        if self._forget() and self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            body = json.dumps(error_body(status, message))
+            head = f"content-type: application/json\r\ncontent-length: {len(body)}"
+            reply = (
+                f"HTTP/1.1 {status} {status.phrase}\r\nconnection: close\r\n{head}\r\n\r\n{body}"
+            )
+            self.transport.write(reply.encode())
+        self.transport.close()
+
+    def _forget(self) -> int:
+        """Stop waiting for it. Returns the bytes that it had sent."""
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        return self._waiting.pop(self, 0)

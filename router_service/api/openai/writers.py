@@ -1,0 +1,173 @@
+"""The responses of both of OpenAI's routes."""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from moeray.results import Generation, TokenLogprob
+from router_service.api.grammars import Grammars
+from router_service.api.openai.body import Json
+from router_service.api.request import MAX_VALUES, GenerationRequest, Prompt
+from router_service.api.text_stream import TextOffsets
+from router_service.api.tokenizer import Tokenizer
+
+
+class Writer(ABC):
+    """Writes the response to one request, whole or chunk by chunk."""
+
+    def __init__(self, id: str, model: str, request: GenerationRequest, kind: str) -> None:
+        self._request = request
+        self._header = {"id": id, "object": kind, "created": int(time.time()), "model": model}
+        self._begun: set[int] = set()
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+
+    def chunk(self, pieces: list[Generation], with_usage: bool) -> Json:
+        chunk = self._header | {"choices": list(map(self._choice, pieces))}
+        return chunk | {"usage": self._usage()} if with_usage else chunk
+
+    def whole(self, answers: Iterable[Generation]) -> bytes:
+        """Choice by choice, so that only one is unpacked, or holds the GIL, at a time."""
+        choices = b",".join(_encode(self._choice(answer)) for answer in answers)
+        rest = _encode(self._header | {"usage": self._usage()})
+        return b'%s,"choices":[%s]}' % (rest.removesuffix(b"}"), choices)
+
+    def _choice(self, piece: Generation) -> Json:
+        first = piece.index not in self._begun
+        self._begun.add(piece.index)
+        if first and piece.index % self._request.n == 0:  # a prompt counts once
+            self._prompt_tokens += piece.prompt_tokens
+            self._cached_tokens += piece.cached_tokens
+        self._completion_tokens += len(piece.token_ids)
+        content = self._content(piece, first)
+        choice = {"index": piece.index, **content, "finish_reason": piece.finish_reason}
+        if piece.routed_experts is not None:
+            choice["routed_experts"] = piece.routed_experts.tolist()
+        return choice
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+    @abstractmethod
+    def _content(self, piece: Generation, first: bool) -> Json: ...
+
+
+class ChatWriter(Writer):
+    """The response of /v1/chat/completions."""
+
+    def __init__(
+        self, id: str, model: str, request: GenerationRequest, grammars: Grammars, streamed: bool
+    ) -> None:
+        kind = "chat.completion.chunk" if streamed else "chat.completion"
+        super().__init__(f"chatcmpl-{id}", model, request, kind)
+        self._grammars = grammars
+        self._streamed = streamed
+
+    def _content(self, piece: Generation, first: bool) -> Json:
+        message: Json = {"role": "assistant"} if first else {}
+        message["content"] = piece.text or (None if piece.tool_calls else "")
+        if piece.reasoning:  # clients differ in which name they read
+            message |= dict.fromkeys(["reasoning_content", "reasoning"], piece.reasoning)
+        for index, call in enumerate(piece.tool_calls):
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(
+                {"index": index, **entry} if self._streamed else entry
+            )
+        scores = [
+            self._logprob(e) | {"top_logprobs": list(map(self._logprob, e.top))}
+            for e in piece.logprobs
+        ]
+        return {
+            "delta" if self._streamed else "message": message,
+            "logprobs": None if self._request.logprobs is None else {"content": scores},
+        }
+
+    def _logprob(self, entry: TokenLogprob) -> Json:
+        data = list(self._grammars.token_bytes(entry.token_id))
+        return {"token": entry.text, "logprob": entry.logprob, "bytes": data}
+
+
+@dataclass(frozen=True)
+class PromptText:
+    """What a completion's text and its offsets need to know of its prompt."""
+
+    tokens: list[int]
+    echo: str = ""
+    offsets: tuple[int, ...] = ()  # of each token in `echo`, if logprobs are wanted
+
+
+def read_prompt_texts(
+    tokenizer: Tokenizer, request: GenerationRequest, echo: bool
+) -> list[PromptText]:
+    def read(prompt: Prompt) -> PromptText:
+        tokens = prompt.token_ids or tokenizer.encode(prompt.text, MAX_VALUES, add_special=True)
+        if not echo:
+            return PromptText(tokens)
+        text = prompt.text or tokenizer.decode(tokens, special=True)
+        if request.logprobs is None:
+            return PromptText(tokens, text)
+        if prompt.text:
+            return PromptText(tokens, text, tuple(tokenizer.offsets(text)))
+        offsets = TextOffsets(lambda some: tokenizer.decode(some, special=True), [])
+        return PromptText(tokens, text, tuple(map(offsets.push, tokens)))
+
+    return list(map(read, request.prompts))
+
+
+class CompletionWriter(Writer):
+    """The response of /v1/completions."""
+
+    def __init__(
+        self,
+        id: str,
+        model: str,
+        request: GenerationRequest,
+        tokenizer: Tokenizer,
+        prompts: list[PromptText],
+    ) -> None:
+        """`prompts` is empty if the request wants neither an echo nor logprobs."""
+        super().__init__(f"cmpl-{id}", model, request, "text_completion")
+        self._tokenizer = tokenizer
+        self._prompts = prompts
+        self._offsets: dict[int, TextOffsets] = {}
+
+    def _content(self, piece: Generation, first: bool) -> Json:
+        if not self._prompts:
+            return {"text": piece.text, "logprobs": None}
+        prompt = self._prompts[piece.index // self._request.n]
+        logprobs = None if self._request.logprobs is None else self._logprobs(piece, prompt, first)
+        return {"text": prompt.echo + piece.text if first else piece.text, "logprobs": logprobs}
+
+    def _logprobs(self, piece: Generation, prompt: PromptText, first: bool) -> Json:
+        if first:
+            decode = self._tokenizer.decode
+            self._offsets[piece.index] = TextOffsets(decode, prompt.tokens, len(prompt.echo))
+        entries = piece.prompt_logprobs + piece.logprobs
+        offsets = map(self._offsets[piece.index].push, piece.token_ids)
+        return {
+            "tokens": [entry.text for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [_top_by_text(entry) for entry in entries],
+            "text_offset": [*(prompt.offsets if first else ()), *offsets],
+        }
+
+
+def _top_by_text(entry: TokenLogprob) -> Json | None:
+    """The likeliest tokens and the actual one. Where two have the same text, the likelier stays."""
+    if entry.logprob is None:
+        return None
+    top: Json = {}
+    for token in *entry.top, entry:
+        top.setdefault(token.text, token.logprob)
+    return top
+
+
+def _encode(content: Json) -> bytes:
+    return json.dumps(content, ensure_ascii=False, separators=(",", ":")).encode()

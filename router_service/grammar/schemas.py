@@ -1,0 +1,171 @@
+"""Rewrites what zod and pydantic put into JSON schemas into keywords that llguidance has.
+
+A rewritten schema never allows a value that the original does not. What has no such rewriting is
+left as it is, and llguidance then refuses it by name.
+"""
+
+from contextlib import suppress
+from functools import reduce
+from itertools import combinations
+from operator import getitem
+from typing import Any
+
+Schema = dict[str, Any]
+
+# The keywords that hold a schema or a list of them, and those that hold schemas by name.
+_NESTED = (
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "additionalProperties",
+    "anyOf",
+    "oneOf",
+    "allOf",
+)
+_NAMED = "properties", "patternProperties", "$defs", "definitions"
+_ANNOTATIONS = {"title", "description", "$comment", "examples", "default"}
+
+_BUILT_IN_FORMATS = {
+    *("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
+}
+_ANY_TEXT_FORMATS = {"binary", "password", "path", "file-path", "directory-path"}
+_UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
+_OTHER_FORMATS: dict[str, Schema] = {
+    **{f"uuid{version}": {"pattern": _UUID.format(version)} for version in range(1, 9)},
+    "base64": {"pattern": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"},
+    "fraction": {"pattern": "^-?[0-9]+(/[1-9][0-9]*)?$"},
+    "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
+}
+# How those libraries' patterns begin, and the same condition without a lookahead.
+_LOOKAHEADS: dict[str, Schema] = {
+    r"^(?!\.)(?!.*\.\.)": {"pattern": r"^[^.]+(\.[^.]+)*$"},  # an email address
+    r"^(?=.{1,253}\.?$)": {"minLength": 1, "maxLength": 253},  # a host name
+    r"^(?!^[-+.]*$)": {"pattern": "[^-+.]"},  # a decimal
+}
+_LARGEST_BOUND = 2**53
+_MOST_SET_MEMBERS = 10  # every subset is written out
+
+
+def enforceable(root: Schema) -> Schema:
+    rewritten: Schema = _rewrite(root, root)
+    return rewritten
+
+
+def _rewrite(schema: Any, root: Schema) -> Any:
+    if isinstance(schema, list):
+        return [_rewrite(each, root) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if schema is not root and schema.get("not") in ({}, True):
+        return False
+    schema = dict(schema)
+    for keyword in schema.keys() & _NESTED:
+        schema[keyword] = _rewrite(schema[keyword], root)
+    for keyword in schema.keys() & _NAMED:
+        if isinstance(named := schema[keyword], dict):
+            schema[keyword] = {name: _rewrite(each, root) for name, each in named.items()}
+    # A keyword with a value of the wrong type stays as it is, for llguidance to name.
+    for rule in _property_names, _unique_items, _tagged_union, _format, _lookahead, _huge_bounds:
+        with suppress(AttributeError, LookupError, TypeError):
+            schema = rule(schema, root)
+    return schema
+
+
+def _property_names(schema: Schema, root: Schema) -> Schema:
+    """A record's keys become its properties, or a pattern for them."""
+    if "propertyNames" not in schema:
+        return schema
+    names, rest = _resolve(schema["propertyNames"], root), _without(schema, "propertyNames")
+    if names.get("type", "string") != "string":
+        return schema
+    if not (names := _without(names, "type")):
+        return rest
+    if rest.get("properties") or rest.get("patternProperties"):
+        return schema
+    values, closed = rest.get("additionalProperties", True), rest | {"additionalProperties": False}
+    if (members := _members(names)) is not None:
+        return closed | {"properties": dict.fromkeys(members, values)}
+    if names.keys() <= {"minLength", "maxLength"}:
+        pattern = f"^(?s:.){{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$"
+    elif names == {"format": "uuid"}:
+        pattern = _UUID.format("[1-8]")
+    elif names.keys() <= {"pattern", "format"}:  # see `_format`
+        pattern = names["pattern"]
+    else:
+        return schema
+    return closed | {"patternProperties": {pattern: values}}
+
+
+def _unique_items(schema: Schema, root: Schema) -> Schema:
+    """A set of a few possible members becomes the list of its subsets."""
+    if "uniqueItems" not in schema:
+        return schema
+    rest = _without(schema, "uniqueItems")
+    if not schema["uniqueItems"] or schema.get("maxItems") in (0, 1):
+        return rest
+    members = _members(_without(_resolve(schema["items"], root), "type"))
+    if members is None or len(members) > _MOST_SET_MEMBERS:
+        return schema
+    sizes = range(len(members) + 1)
+    subsets = [list(subset) for size in sizes for subset in combinations(members, size)]
+    return _also(rest, {"enum": subsets})
+
+
+def _tagged_union(schema: Schema, root: Schema) -> Schema:
+    """The options exclude each other only if the tag is there, which a default makes optional."""
+    if not schema.keys() >= {"oneOf", "discriminator"}:
+        return schema
+    tagged = {"required": [schema["discriminator"]["propertyName"]]}
+    options = [{"allOf": [option, tagged]} for option in schema["oneOf"]]
+    return _also(_without(schema, "oneOf"), {"anyOf": options})
+
+
+def _format(schema: Schema, root: Schema) -> Schema:
+    """zod names formats of its own, and says in a pattern what they mean."""
+    if (name := schema.get("format")) is None:
+        return schema
+    if name == "duration" and "(?" in schema.get("pattern", ""):  # zod's allows all of that format
+        return _without(schema, "pattern") if schema["pattern"].startswith("^P(?:") else schema
+    if name in _BUILT_IN_FORMATS:
+        return schema
+    rest = _without(schema, "format")
+    if name in _ANY_TEXT_FORMATS or any("pattern" in s for s in (rest, *rest.get("allOf", []))):
+        return rest
+    return _also(rest, _OTHER_FORMATS[name]) if name in _OTHER_FORMATS else schema
+
+
+def _lookahead(schema: Schema, root: Schema) -> Schema:
+    for start, condition in _LOOKAHEADS.items():
+        if (pattern := schema.get("pattern", "")).startswith(start):
+            return _also(schema | {"pattern": "^" + pattern.removeprefix(start)}, condition)
+    return schema
+
+
+def _huge_bounds(schema: Schema, root: Schema) -> Schema:
+    """The limits of a float have more digits than llguidance can write a pattern for."""
+    lower = {k for k in ("minimum", "exclusiveMinimum") if schema.get(k, 0) < -_LARGEST_BOUND}
+    upper = {k for k in ("maximum", "exclusiveMaximum") if schema.get(k, 0) > _LARGEST_BOUND}
+    return schema | dict.fromkeys(lower, -_LARGEST_BOUND) | dict.fromkeys(upper, _LARGEST_BOUND)
+
+
+def _resolve(schema: Any, root: Schema) -> Schema:
+    """What a schema says, without its annotations. One reference is followed."""
+    said = _without({} if schema is True else schema, *_ANNOTATIONS)
+    if said.keys() == {"$ref"}:
+        return _without(reduce(getitem, said["$ref"].split("/")[1:], root), *_ANNOTATIONS)
+    return said
+
+
+def _members(schema: Schema) -> list[Any] | None:
+    """The values that it allows, if it only lists them."""
+    if schema.keys() == {"enum"}:
+        return list(dict.fromkeys(schema["enum"]))
+    return [schema["const"]] if schema.keys() == {"const"} else None
+
+
+def _without(schema: Schema, *keywords: str) -> Schema:
+    return {keyword: value for keyword, value in schema.items() if keyword not in keywords}
+
+
+def _also(schema: Schema, condition: Schema) -> Schema:
+    return schema | {"allOf": [*schema.get("allOf", []), condition]}
