@@ -6,7 +6,8 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ from moeray import (
     Unauthenticated,
     Unavailable,
 )
-from moeray.options import Options
+from moeray.options import Prompt
+from router_service.cli.batch_lines import Line
 from router_service.cli.terminal import remark, remarks
 
 Json = dict[str, Any]
@@ -29,12 +31,13 @@ Json = dict[str, Any]
 _AT_ONCE = 64
 _AHEAD = 1024  # how far the others may get past a slow prompt
 _PATIENCE_SECONDS = 600  # for a place in a full queue
+_RESULT_NAMES = {"line", "error", *(field.name for field in fields(Generation))}
 
 
 def read_lines(path: Path) -> dict[int, str]:
-    """Those that are not blank, by number."""
+    """Those that are not blank, by number. The path - is standard input."""
     try:
-        data = path.read_bytes()
+        data = sys.stdin.buffer.read() if path == Path("-") else path.read_bytes()
         text = data.decode(json.detect_encoding(data), "surrogateescape")
     except (OSError, UnicodeError) as error:
         raise InvalidRequest(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
@@ -44,11 +47,11 @@ def read_lines(path: Path) -> dict[int, str]:
 
 
 def run_batch(client: Client, lines: dict[int, str], chat: bool, defaults: Json) -> int:
-    """Prints a line of JSON for each. Returns how many failed."""
-    failures, threads = 0, ThreadPoolExecutor(_AT_ONCE)
+    """Prints a line of JSON for each answer. Returns how many lines failed."""
+    failures, threads, named = 0, ThreadPoolExecutor(_AT_ONCE), {"id", "custom_id"}
 
-    def results() -> Iterator[Json]:
-        pending: deque[Future[Json]] = deque()
+    def results() -> Iterator[list[Json]]:
+        pending: deque[Future[list[Json]]] = deque()
         for number, line in lines.items():
             pending.append(threads.submit(_answer, client, number, line, chat, defaults))
             if len(pending) > _AHEAD:
@@ -56,8 +59,11 @@ def run_batch(client: Client, lines: dict[int, str], chat: bool, defaults: Json)
         yield from (each.result() for each in pending)
 
     try:
-        for result in _with_progress(results(), len(lines)):
+        for result in chain.from_iterable(_with_progress(results(), len(lines))):
             print(json.dumps(result), flush=True)
+            for column in sorted(result.keys() - _RESULT_NAMES - named):  # it may be a typo
+                remark(f"Line {result['line']}: {column!r:.60} is not an option, and is passed on.")
+                named.add(column)
             if "error" in result:
                 failures += 1
                 remark(f"Line {result['line']}: {result['error']}")
@@ -66,55 +72,39 @@ def run_batch(client: Client, lines: dict[int, str], chat: bool, defaults: Json)
     return failures
 
 
-def _with_progress(results: Iterator[Json], total: int) -> Iterator[Json]:
+def _with_progress(results: Iterator[list[Json]], total: int) -> Iterator[list[Json]]:
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     # Results that go to a file must stay there. On a terminal they are drawn above the bar.
     with Progress(*columns, console=remarks, redirect_stdout=sys.stdout.isatty()) as progress:
         yield from progress.track(results, total, description="Answering")
 
 
-def _answer(client: Client, number: int, line: str, chat: bool, defaults: Json) -> Json:
-    result: Json = {"line": number}
+def _answer(client: Client, number: int, text: str, chat: bool, defaults: Json) -> list[Json]:
+    start: Json = {"line": number}
     try:
-        options = _parse(line)
-        if "id" in options:
-            result["id"] = options.pop("id")
-        prompt = options.pop("messages" if "messages" in options else "prompt")
-        if chat and isinstance(prompt, str) and prompt:
-            prompt = [{"role": "user", "content": prompt}]
-        answer = _patiently(client, prompt, defaults | options)
+        line = Line.parse(text)
+        for name, value in line.columns.items():
+            start[f"input_{name}" if name in _RESULT_NAMES else name] = value
+        answers = _patiently(client, *line.request(chat, defaults))
     except (Unauthenticated, Unavailable):
         raise  # every other line would fail too
     except MoerayError as error:
-        return result | {"error": str(error)}
-    fields = asdict(answer) | {
-        "routed_experts": None if answer.routed_experts is None else answer.routed_experts.tolist()
-    }
-    return result | {name: value for name, value in fields.items() if value or name == "text"}
+        return [start | {"error": str(error)}]
+    return [start | _to_json(answer, has_index=len(answers) > 1) for answer in answers]
 
 
-def _parse(line: str) -> Json:
-    try:
-        line.encode()
-        content = json.loads(line)
-    except UnicodeError:
-        raise InvalidRequest("It is not UTF-8.") from None
-    except (RecursionError, ValueError) as error:
-        raise InvalidRequest(f"It is not valid JSON: {getattr(error, 'msg', error)}.") from None
-    if isinstance(content, str):
-        return {"prompt": content}
-    if not isinstance(content, dict) or ("prompt" in content) == ("messages" in content):
-        raise InvalidRequest('It must be a string, or an object with "prompt" or "messages".')
-    if unknown := content.keys() - {"id", "prompt", "messages", *Options.__annotations__}:
-        raise InvalidRequest(f"There is no option {min(unknown)!r:.60}.")
-    return content
+def _to_json(answer: Generation, has_index: bool) -> Json:
+    routed = None if answer.routed_experts is None else answer.routed_experts.tolist()
+    always = {"text", "index"} if has_index else {"text"}
+    values = asdict(answer) | {"routed_experts": routed}
+    return {name: value for name, value in values.items() if value or name in always}
 
 
-def _patiently(client: Client, prompt: Any, options: Any) -> Generation:
+def _patiently(client: Client, prompts: list[Prompt], options: Any) -> list[Generation]:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
-            return client.generate(prompt, **options)
+            return client.generate_many(prompts, **options)
         except Overloaded as error:
             if "queue is full" not in str(error) or time.monotonic() > deadline:
                 raise

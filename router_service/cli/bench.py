@@ -14,7 +14,7 @@ from rich.table import Table
 from router_service.bench.targets import connect
 from router_service.bench.workloads import WARM_UP, WORKLOADS, measure, prose_tokens
 from router_service.cli.status import AsJson
-from router_service.cli.terminal import announce, printable, results
+from router_service.cli.terminal import announce, printable, show_result
 
 Figures = dict[str, dict[str, list[float]]]  # tokens a second, by server, workload and round
 
@@ -53,7 +53,7 @@ def bench(
         runs = [by_workload[name] for by_workload in figures.values()]
         cells = (f"{median(run):.1f} ({min(run):.1f} to {max(run):.1f})" for run in runs)
         table.add_row(f"{name}: {WORKLOADS[name]}", *cells)
-    results.print(table)
+    show_result(table)
 
 
 async def _run(servers: list[str], names: list[str], rounds: int, tokenizer: str | None) -> Figures:

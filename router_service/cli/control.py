@@ -8,7 +8,7 @@ from moeray.client import DEFAULT_ADDRESS, Client
 from router_service.cli.load_view import actor_table, describe_promises
 from router_service.cli.prometheus import query_loads
 from router_service.cli.status import Server
-from router_service.cli.terminal import results
+from router_service.cli.terminal import show_result
 
 
 def scale(
@@ -61,4 +61,4 @@ def rebalance(
 def _show_pool(client: Client) -> None:
     status = client.status()
     print(describe_promises(status))
-    results.print(actor_table(status))
+    show_result(actor_table(status))

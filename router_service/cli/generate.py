@@ -18,7 +18,10 @@ from router_service.cli.terminal import remarks, show_piece
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="A message for the model to answer.")] = None,
     file: Annotated[
-        Path | None, typer.Option("--input", help="Answer each line of this JSONL file instead.")
+        Path | None,
+        typer.Option(
+            "--input", help="Answer each line of this JSONL file, or of - for stdin, instead."
+        ),
     ] = None,
     model: Model = None,
     server: Elsewhere = None,

@@ -24,7 +24,11 @@ def count_load(routed: NDArray[np.int32], experts: int) -> NDArray[np.int64]:
 
 
 def heat_map(
-    load: NDArray[np.int64], numbers: list[int], width: int, height: int | None = None
+    load: NDArray[np.int64],
+    numbers: list[int],
+    width: int,
+    height: int | None = None,
+    heading: str = "Tokens per expert",
 ) -> Text:
     """Where layers or experts outnumber the room, a cell shows the busiest that it spans."""
     layers, experts = load.shape
@@ -34,7 +38,7 @@ def heat_map(
     columns = np.arange(0, experts, -(-experts // room))
     cells = np.maximum.reduceat(np.maximum.reduceat(shares, rows), columns, axis=1)
     repeat = 2 if 2 * len(columns) <= room else 1
-    text = Text(f"Tokens per expert, by layer (rows) and expert (columns 0 to {experts - 1}):\n")
+    text = Text(f"{heading}, by layer (rows) and expert (columns 0 to {experts - 1}):\n")
     for layer, levels in zip(rows, np.digitize(cells, _THRESHOLDS), strict=True):
         shades = ((_SHADES[level] * repeat, _COLOURS[level]) for level in levels)
         text += Text.assemble(f"{numbers[layer]:3} |", *shades, "|\n")

@@ -8,7 +8,7 @@ import typer
 
 from moeray.client import DEFAULT_ADDRESS, Client
 from router_service.cli.load_view import actor_table, describe
-from router_service.cli.terminal import results
+from router_service.cli.terminal import show_result
 
 Server = Annotated[str, typer.Option(metavar="HOST:PORT", help="The server's gRPC address.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -22,4 +22,4 @@ def status(server: Server = DEFAULT_ADDRESS, as_json: AsJson = False) -> None:
         print(json.dumps(asdict(state), indent=2))
         return
     print(describe(state))
-    results.print(actor_table(state))
+    show_result(actor_table(state))

@@ -3,12 +3,13 @@
 import re
 import sys
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 from moeray import Generation
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_UNLIMITED_WIDTH = 10_000
 
 results = Console(markup=False, highlight=False, emoji=False)
 remarks = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -17,6 +18,14 @@ remarks = Console(markup=False, highlight=False, emoji=False, stderr=True)
 def printable(text: str) -> str:
     """Show control characters as escapes, so that text from elsewhere cannot drive the terminal."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def show_result(result: RenderableType) -> None:
+    """A pipe or a file has no width, so there nothing is folded to fit one."""
+    if results.is_terminal:
+        results.print(result)
+    else:
+        Console(markup=False, highlight=False, emoji=False, width=_UNLIMITED_WIDTH).print(result)
 
 
 def remark(text: str) -> None:

@@ -15,7 +15,7 @@ from moeray import Load, Status, Timeout, Unavailable
 from moeray.client import DEFAULT_ADDRESS, Client
 from router_service.cli.load_view import actor_table, describe, heat_map
 from router_service.cli.status import Server
-from router_service.cli.terminal import printable, results
+from router_service.cli.terminal import printable, results, show_result
 
 _REMEMBERED = 10  # samples
 
@@ -37,7 +37,7 @@ def top(
         samples = deque([_sample(client)], _REMEMBERED + 1)
         if once or not results.is_terminal:
             time.sleep(interval)
-            results.print(_view(samples[0], _sample(client)))
+            show_result(_view(samples[0], _sample(client)))
             return
         with Live(
             _view(samples[0], samples[0]), console=results, screen=True, auto_refresh=False
@@ -64,10 +64,16 @@ def _view(old: _Sample, new: _Sample) -> RenderableType:
     earlier = {actor.id: actor.busy_seconds for actor in old.status.actors}
     busy = {a.id: (a.busy_seconds - earlier.get(a.id, 0)) / seconds for a in new.status.actors}
     tokens = (new.load.expert_tokens - old.load.expert_tokens).clip(0)
+    if tokens.any():
+        heading = "Tokens per expert"
+    else:
+        tokens, heading = new.load.expert_tokens, "Idle now. Tokens per expert since the start"
     height = results.height - len(new.status.actors) - 14
     return Group(
         Text(describe(new.status)),
         Text(f"{generated:,.1f} tokens/s generated, {read:,.1f} tokens/s read", style="bold"),
         actor_table(new.status, busy),
-        heat_map(tokens, new.status.layer_numbers, results.width, height),
+        heat_map(tokens, new.status.layer_numbers, results.width, height, heading)
+        if tokens.any()
+        else Text("No expert has had a token yet."),
     )

@@ -1,4 +1,7 @@
+import importlib.metadata
 import json
+import os
+import re
 
 import psutil
 import pytest
@@ -88,3 +91,36 @@ def test_bench_measures_both_protocols(server):
         assert all(rate > 0 for (rate,) in figures.values())
     generated = server.metrics()["moeray_generation_tokens_total",] - before
     assert generated == 2 * (4 * 8 + 64 + 16 * 64 + 1)
+
+
+def test_a_batch_from_standard_input_passes_its_columns_on(server):
+    line = json.dumps({"prompt": "a", "n": 2, "regex": "b", "gold": 1, "text": "mine"})
+    result = moeray("generate", "--input", "-", "--server", server.address, input=line)
+    answers = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [(a["index"], a["text"], a["gold"], a["input_text"]) for a in answers] == [
+        (index, "b", 1, "mine") for index in range(2)
+    ]
+    assert result.stderr.count("'gold' is not an option") == 1
+
+
+def test_the_http_port_is_told_from_the_grpc_port(server):
+    for address in server.url, server.url.removeprefix("http://"):
+        message = moeray("status", "--server", address).stderr
+        assert "HTTP" in message
+        assert message.endswith("gRPC port as HOST:PORT, which by default is 127.0.0.1:9000.\n")
+
+
+def test_the_version():
+    assert moeray("--version").stdout == f"moeray {importlib.metadata.version('moeray')}\n"
+
+
+def test_an_idle_top_shows_the_load_so_far_and_a_pipe_gets_whole_rows(server):
+    server.client.generate("a", max_tokens=2)
+    narrow = os.environ | {"COLUMNS": "30"}
+    view = moeray("top", "--server", server.address, "--once", "--interval", 0.1, env=narrow).stdout
+    assert "Idle now. Tokens per expert since the start" in view
+    table = moeray("status", "--server", server.address, env=narrow).stdout
+    for actor in server.client.status().actors:
+        row = rf"{actor.pid} +127.0.0.1 +cpu +ready +shared-memory +{actor.experts} +{actor.rows:,}"
+        assert re.search(row, view)
+        assert re.search(row, table)
