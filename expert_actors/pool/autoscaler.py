@@ -30,10 +30,18 @@ class DeviceRequest:
 
     def set(self, gpus: int, cores: int) -> None:
         if (gpus, cores) != self._wanted:
-            if self._task:
-                self._task.cancel()
+            self._stop_asking()
             self._wanted = gpus, cores
             self._task = asyncio.create_task(_keep_asking(gpus, cores))
+
+    def withdraw(self) -> None:
+        self._stop_asking()
+        ask_for_devices()
+
+    def _stop_asking(self) -> None:
+        if self._task:
+            self._task.cancel()
+        self._wanted = self._task = None
 
 
 async def ask_for_most(ask: Ask, gpus: int, cores: int) -> tuple[int, int]:
@@ -64,7 +72,7 @@ async def _keep_asking(gpus: int, cores: int) -> None:
     known = gpus, cores
     while True:
         try:
-            allowed = await ask_for_most(_ask_ray, gpus, cores)
+            allowed = await ask_for_most(ask_ray, gpus, cores)
         except RayError as error:
             logger.warning("Ray's autoscaler cannot be asked: %s", type(error).__name__)
         else:
@@ -75,7 +83,7 @@ async def _keep_asking(gpus: int, cores: int) -> None:
         await asyncio.sleep(_ASK_AGAIN_SECONDS)
 
 
-async def _ask_ray(gpus: int, cores: int) -> bool:
+async def ask_ray(gpus: int, cores: int) -> bool:
     """Only version 2 gives a verdict. Under version 1, which grants what it can, or with no
     autoscaler, the request stands and this waits on."""
     ask_for_devices(gpus, cores)

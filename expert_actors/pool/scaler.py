@@ -105,7 +105,7 @@ class Scaler:
     def _go_back(self, wanted: int, cpu_actors: int | None, has_asked: bool) -> None:
         ledger = self._ledger
         if ledger.has_asked and not has_asked:
-            self._request.set(0, 0)
+            self._request.withdraw()
         ledger.wanted_actors, ledger.cpu_actors, ledger.has_asked = wanted, cpu_actors, has_asked
         for seat in ledger.seats.values():
             seat.draining = False

@@ -1,6 +1,9 @@
 """The pool's request for devices, against the scheduler of Ray's autoscaler, version 2."""
 
 import asyncio
+import os
+import sys
+import tempfile
 from collections import Counter
 
 import pytest
@@ -10,6 +13,23 @@ from ray.autoscaler.v2.utils import ResourceRequestUtil
 from ray.core.generated.autoscaler_pb2 import ClusterResourceConstraint
 
 from expert_actors.pool.autoscaler import ask_for_most
+from tests.support.isolated import run_isolated
+from tests.support.requirements import require_namespaces
+
+# Without a cloud, the autoscaler of this one node can add nothing to its two cores.
+ASK_A_REAL_RAY = """
+import asyncio, pathlib, sys
+from router_service.launch.ray_runtime import keep_ray_private
+keep_ray_private(pathlib.Path(sys.argv[1]))
+import ray
+from expert_actors.pool.autoscaler import ask_for_most, ask_ray
+
+ray.init("local", num_cpus=2, include_dashboard=False, _temp_dir=sys.argv[1])
+try:
+    assert asyncio.run(asyncio.wait_for(ask_for_most(ask_ray, 0, 3), 200)) == (0, 2)
+finally:
+    ray.shutdown()
+"""
 
 
 class Cloud:
@@ -57,3 +77,12 @@ def test_the_pool_gets_as_many_machines_as_are_allowed(wanted, max_workers, allo
     cloud = Cloud(max_workers)
     assert asyncio.run(ask_for_most(cloud.ask, *wanted)) == allowed
     assert cloud.launched == machines
+
+
+@pytest.mark.slow
+def test_the_verdicts_of_a_running_autoscaler_are_read():
+    require_namespaces()
+    variables = os.environ | {"RAY_enable_autoscaler_v2": "1"}
+    with tempfile.TemporaryDirectory() as home:
+        outcome = run_isolated(sys.executable, "-c", ASK_A_REAL_RAY, home, env=variables)
+    assert (outcome["status"], outcome["strays"]) == (0, 0)

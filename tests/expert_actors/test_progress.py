@@ -3,9 +3,17 @@
 import threading
 from pathlib import Path
 
+import pytest
+
+from expert_actors.pool.hiring import Place
+from expert_actors.pool.ledger import Ledger
 from expert_actors.pool.repair import RepairProgress
+from expert_actors.pool.roster import PULSE_SECONDS, Actor, Roster
 from expert_actors.progress import Progress
+from expert_actors.table import Heartbeat
+from moeray import MoerayError
 from moeray.checkpoint.files import ModelFiles
+from router_service.settings import Settings
 from tests.support.served import wait_until
 
 
@@ -72,3 +80,19 @@ def test_the_loss_of_many_actors_at_once_is_no_crash_loop():
         repair.note_missing(lost)
         repair.note_setback()
     assert counts(repair)
+
+
+def test_a_start_is_given_up_only_when_none_on_its_node_moves():
+    roster = Roster(None, Settings().pool(0), Ledger("", 2, None, version=1))
+    compiling, waiting = (Actor(number, None, Place("node")) for number in range(2))
+    roster.actors = {0: compiling, 1: waiting}
+
+    def beat(seconds, progress):
+        for pulse in range(int(seconds / PULSE_SECONDS)):
+            roster._note_heartbeat(compiling, Heartbeat(0, 0.0, progress(pulse)))
+            roster._note_heartbeat(waiting, Heartbeat(0, 0.0, 0))
+
+    beat(1000, lambda pulse: pulse)
+    beat(59, lambda pulse: -1)
+    with pytest.raises(MoerayError, match="no further with its start for 60 s"):
+        beat(2, lambda pulse: -1)
