@@ -142,18 +142,14 @@ SECTIONS = {
             },
         ),
         graph(
-            "Queue",
+            "Queue and errors",
             "short",
             {
                 "running": "sum(moeray_num_requests_running)",
                 "waiting": "sum(moeray_num_requests_waiting)",
                 "refused a second": rate("requests_refused_total"),
+                "status {{status}} a second": rate("request_errors_total", "status"),
             },
-        ),
-        graph(
-            "Errors a second, by status",
-            "short",
-            {"{{status}}": "sum by (status) (rate(moeray_request_errors_total[$__rate_interval]))"},
         ),
         graph("KV cache", "percentunit", {"{{instance}}": "moeray_kv_cache_usage_perc"}),
         latency("First token", "time_to_first_token_seconds"),

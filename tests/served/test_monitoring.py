@@ -13,7 +13,7 @@ from tests.support.served import wait_until
 pytestmark = pytest.mark.slow
 
 PANELS = [panel for panel in json.loads(DASHBOARD.read_text())["panels"] if "targets" in panel]
-MAY_BE_ZERO = "Experts with no live copy", "Alerts firing", "Queue", "KV cache"
+MAY_BE_ZERO = "Experts with no live copy", "Alerts firing", "Queue and errors", "KV cache"
 
 
 @pytest.fixture(scope="module")
