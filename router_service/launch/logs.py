@@ -1,7 +1,7 @@
 """Formats the log, and carries it from Ray's workers to the terminal of `moeray serve`.
 
-A worker's standard error is a file among Ray's logs. Workers on the launcher's machine also write
-each line to a named pipe, which the launcher copies to its own standard error.
+Each worker has a file among Ray's logs. Workers on the launcher's machine also write each line to
+a named pipe, which the launcher copies to its own standard error.
 """
 
 import fcntl
@@ -12,14 +12,17 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 LEVEL_VARIABLE = "MOERAY_LOG_LEVEL"
 PIPE_VARIABLE = "MOERAY_INTERNAL_LOG_PIPE"
+FOLDER_VARIABLE = "MOERAY_INTERNAL_LOG_FOLDER"
 
 _LOGGERS = "moeray", "expert_actors", "router_service"
 _PIPE_BYTES = 1 << 20  # some thousands of lines, which is the most that Linux allows by default
 _FLUSH_SECONDS = 1
+_FILE_BYTES = 32 << 20
 
 
 class LineFormatter(logging.Formatter):
@@ -66,9 +69,16 @@ class PipeHandler(logging.Handler):
             os.write(self._pipe, f"{fitting}\n".encode())
 
 
-def configure_logging(level: str, pipe: str | None = None) -> None:
-    """Send this process's records to standard error, and to `pipe` if it is on this machine."""
+def configure_logging(level: str, pipe: str | None = None, folder: str | None = None) -> None:
+    """Send this process's records to standard error, and to `pipe` if it is on this machine.
+
+    With a `folder`, a file there takes the place of standard error. Ray would let a worker's grow
+    for ever, and nobody else looks after a private Ray's logs.
+    """
     handlers: list[logging.Handler] = [logging.StreamHandler(sys.stderr)]
+    if folder:
+        path = Path(folder, f"moeray-{os.getpid()}.log")
+        handlers = [RotatingFileHandler(path, maxBytes=_FILE_BYTES, backupCount=1, delay=True)]
     handlers[0].setFormatter(LineFormatter())
     with suppress(OSError):  # the launcher has ended, or belongs to another user
         if pipe and Path(pipe).is_fifo():

@@ -21,7 +21,7 @@ from platformdirs import user_cache_dir
 from moeray.errors import MoerayError, StartupError
 from moeray.machine import total_memory
 from router_service.api.request import MAX_MESSAGE_BYTES
-from router_service.launch.logs import PIPE_VARIABLE, relayed_to_stderr
+from router_service.launch.logs import FOLDER_VARIABLE, PIPE_VARIABLE, relayed_to_stderr
 from router_service.launch.ports import Ports
 from router_service.launch.ray_workarounds import (
     PUBLIC_ADDRESS_VARIABLE,
@@ -115,6 +115,7 @@ def _private_ray(home: Path, options: dict[str, Any]) -> Iterator[Path]:
     logs = home / "session_latest" / "logs"
     keep_ray_private(home)
     os.environ[STOP_FILE_VARIABLE] = str(home / "stopping")
+    os.environ[FOLDER_VARIABLE] = str(logs)
     import ray
 
     leave_out_monitors()

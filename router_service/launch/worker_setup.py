@@ -3,7 +3,12 @@
 import gc
 import os
 
-from router_service.launch.logs import LEVEL_VARIABLE, PIPE_VARIABLE, configure_logging
+from router_service.launch.logs import (
+    FOLDER_VARIABLE,
+    LEVEL_VARIABLE,
+    PIPE_VARIABLE,
+    configure_logging,
+)
 from router_service.launch.ray_workarounds import (
     SETUP_HOOK_VARIABLE,
     leave_out_proxy,
@@ -45,7 +50,8 @@ def worker_variables(log_level: str) -> dict[str, str]:
 
 
 def set_up_worker() -> None:
-    configure_logging(os.environ[LEVEL_VARIABLE], os.environ.get(PIPE_VARIABLE))
+    pipe, folder = os.environ.get(PIPE_VARIABLE), os.environ.get(FOLDER_VARIABLE)
+    configure_logging(os.environ[LEVEL_VARIABLE], pipe, folder)
     end_worker_on_lone_sigterm()
     collect_garbage_rarely()
     narrow_grpc_addresses()
