@@ -27,7 +27,11 @@ class ContextLengthExceeded(InvalidRequest):
     code = "context_length_exceeded"
 
     def __init__(self, prompt_tokens: int, max_model_len: int) -> None:
-        length = "more" if prompt_tokens > max_model_len else "as many, which leaves none to answer"
+        length = (
+            "more"
+            if prompt_tokens > max_model_len
+            else "that many, which leaves no room for an answer"
+        )
         super().__init__(
             f"This model's maximum context length is {max_model_len} tokens, and the prompt has "
             f"{length}. Shorten the prompt."

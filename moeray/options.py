@@ -107,6 +107,8 @@ def _for_protobuf(name: str, value: Any) -> Any:
             return [value]
         case "json_schema" | "template_variables" | "parameters":
             return json.dumps(value)
+        case "max_tokens" if isinstance(value, int):  # a ceiling, however high
+            return min(value, 2**31 - 1)
         case "logit_bias":
             return {int(token): bias for token, bias in value.items()}
         case "tools":  # OpenAI's wrapping is taken off

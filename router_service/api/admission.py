@@ -22,7 +22,7 @@ class Admission:
 
     @contextmanager
     def admit(self, answers: int = 1) -> Iterator[None]:
-        """A single answer is refused only for other requests' number, and never for their `n`."""
+        """For a single answer the others count once each, so a large `n` cannot keep it out."""
         if self.problem:
             raise Unavailable(self.problem)
         if answers > self._most_requests:

@@ -11,6 +11,7 @@ import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from router_service.api.openai.errors import error_body
+from router_service.api.request import MAX_REQUEST_BYTES
 
 STALL_SECONDS = 20.0
 MAX_WAITING_CONNECTIONS = 1024
@@ -63,7 +64,7 @@ class Connection(H11Protocol):
         else:
             if not received:
                 self._began = now
-            received += new_bytes
+            received = min(received + new_bytes, MAX_REQUEST_BYTES)  # any more is thrown away
             seconds = STALL_SECONDS + min(self._began + received / _SLOWEST_UPLOAD - now, 0)
         late = HTTPStatus.REQUEST_TIMEOUT, "The rest of the request did not come in time."
         self._timer = self.loop.call_later(seconds, self._drop, *late)

@@ -204,7 +204,7 @@ class GrpcApi:
 def _translate(
     request: pb.GenerateRequest | pb.GenerateStreamRequest | pb.TokenizeRequest,
 ) -> GenerationRequest:
-    """The fields of all its parts lie side by side in ours."""
+    """Flattens the nested message into a GenerationRequest."""
     prompts = [request.prompt, *getattr(request, "more_prompts", [])[:MAX_ANSWERS]]
     schemas = sum(len(tool.parameters) for tool in request.chat.tools[:_MOST_PARTS])
     check_size(values=sum(len(prompt.token_ids) for prompt in prompts) + schemas // 2)

@@ -33,7 +33,8 @@ Result = TypeVar("Result")
 Lane = Literal["small", "large", "grammar"]
 
 UNREAD_SECONDS = 60.0
-_THREADS: dict[Lane, int] = {"small": 2, "large": 2, "grammar": 8}  # the last wait for processes
+# A grammar's thread mostly waits for its process, and must not wait for another's too.
+_THREADS: dict[Lane, int] = {"small": 2, "large": 2, "grammar": 1024}
 _QUICK_VALUES = 1 << 18  # fewer are checked sooner than a thread could be woken for them
 
 

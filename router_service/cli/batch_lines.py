@@ -65,7 +65,8 @@ class Line:
             raise InvalidRequest('It must have either "prompt" or "messages".')
         if self.fields.get("echo"):
             raise InvalidRequest("echo is not supported here. Use prompt_logprobs.")
-        fields = _as_http(defaults | self.fields, _URLS.get(str(self.url), chat))
+        chat = _URLS.get(str(self.url), chat)
+        fields = _as_http(defaults | self.fields, chat)
         own = {name: fields.pop(name) for name in fields.keys() & _CLIENT_OPTIONS}
         if not isinstance(fields.get("logprobs", False), bool):  # a count, as the client takes it
             own["logprobs"] = fields.pop("logprobs")
@@ -77,6 +78,8 @@ class Line:
             [message.model_dump() for message in each.messages] or each.token_ids or each.text
             for each in request.prompts
         ]
+        if chat:  # a list of texts
+            prompts = [_as_chat(p) if p and isinstance(p, str) else p for p in prompts]
         return prompts, request.model_dump(include=set(Options.__annotations__), exclude_unset=True)
 
 
@@ -86,12 +89,16 @@ def _as_http(fields: Json, chat: bool) -> Json:
         case [dict(), *_]:
             fields["messages"] = fields.pop("prompt")
         case str(text) if chat and text:
-            fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
+            fields["messages"] = _as_chat(fields.pop("prompt"))
     _wrap(fields, "tools")
     if isinstance(messages := fields.get("messages"), list):
         for message in messages:
             _wrap(message, "tool_calls")
     return fields
+
+
+def _as_chat(text: str) -> list[Json]:
+    return [{"role": "user", "content": text}]
 
 
 def _wrap(holder: Any, name: str) -> None:

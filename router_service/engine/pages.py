@@ -5,7 +5,7 @@ one that nobody uses is kept, until it is the oldest and its room is needed.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TypeVar
@@ -54,6 +54,11 @@ class _Group:
         if self.window:  # which can begin in the middle of a page
             wanted = min(wanted, holding.expired + pages_for(self.window) + 1)
         return max(wanted - len(holding.pages), 0)
+
+    def used_only_by(self, owners: Collection[Hashable]) -> int:
+        holdings = (self.holdings[owner] for owner in owners)
+        uses = Counter(page for holding in holdings for page in holding.pages[holding.expired :])
+        return sum(count == self._users[page] for page, count in uses.items())
 
     def first_seen(self, position: int) -> int:
         """The first page that a query at `position` sees."""
@@ -141,10 +146,11 @@ class PageAllocator:
             group.holdings[owner] = _Holding(pages, first, count)
         return count * PAGE_TOKENS
 
-    def could_hold(self, lengths: Mapping[Owner, int]) -> bool:
-        """Whether the available pages are enough for each owner to reach its length."""
+    def could_hold(self, lengths: Mapping[Owner, int], without: Collection[Owner] = ()) -> bool:
+        """Whether each owner could reach its length, if those in `without` gave up their pages."""
         return all(
-            sum(group.shortfall(*each) for each in lengths.items()) <= group.available
+            sum(group.shortfall(*each) for each in lengths.items())
+            <= group.available + group.used_only_by(without)
             for group in self._groups
         )
 

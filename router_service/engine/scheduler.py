@@ -1,7 +1,7 @@
 """Decides which tokens each step runs. It touches no tensors."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -37,6 +37,8 @@ class Scheduler:
       fixed part, so that it always moves on, and then the shortest go first.
     - When places or pages run out, the request with the most places gives up its newest sequence,
       which is recomputed later.
+    - A shorter prompt may pass one that waits for pages. Once the waiting one is the oldest of all,
+      those that passed it give way.
     """
 
     def __init__(
@@ -95,37 +97,54 @@ class Scheduler:
             self.remove(sequence)
 
     def _admit_next(self) -> bool:
-        """Start the sequence whose turn it is, or make way for it. False if neither can be done."""
+        """Start the sequence whose turn it is, or else the shortest of the others."""
         places = self._places()
         first = min(self.waiting, key=lambda each: (places[each.request], self.waiting[each]))
         if self._admit(first):
             return True
-        if max(places.values()) > places[first.request] + 1:
-            self._preempt()
-            return True
-        # While it waits for older sequences' pages, a shorter one may pass. That ends with the last
-        # of those, so that a run of short prompts cannot keep it out.
-        if min(self.running.values()) > self.waiting[first]:
-            return False
-        equals = (each for each in self.waiting if places[each.request] == places[first.request])
-        shortest = min(equals, key=lambda each: len(each.tokens))
-        return shortest is not first and self._admit(shortest)
+        others = (each for each in self.waiting if each is not first)
+        shortest = min(others, key=lambda s: (places[s.request], len(s.tokens)), default=None)
+        return shortest is not None and self._admit(shortest)
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Start it only if all running prompts then fit, or some prefill would be wasted.
-
-        Alone it always starts, because the cache has room for any one sequence.
-        """
-        if len(self.running) >= self._max_running:
+        """Start it if it fits, or if it does once some of those that must give way to it have."""
+        giving_way = self._giving_way_to(sequence)
+        if len(self.running) - len(giving_way) >= self._max_running:
             return False
         reused = self.pages.reuse(sequence, self._reusable_digests(sequence))
-        lengths = {each: len(each.tokens) for each in (*self.running, sequence)}
-        if self.running and not self.pages.could_hold(lengths):
+        if not self._has_pages(sequence) and not self._has_pages(sequence, without=giving_way):
             self.pages.release(sequence)
             return False
+        if len(self.running) >= self._max_running:
+            self._preempt(giving_way.pop())
+        while not self._has_pages(sequence):
+            self._preempt(giving_way.pop())
+            self._on_preemption()
         self.running[sequence] = self.waiting.pop(sequence)
         sequence.skip_to(reused)
         return True
+
+    def _has_pages(self, sequence: Sequence, without: Collection[Sequence] = ()) -> bool:
+        """Whether all running prompts fit beside it. Otherwise some prefill would be wasted.
+
+        Alone it always fits, because the cache has room for any one sequence.
+        """
+        lengths = {each: len(each.tokens) for each in self.running.keys() - without}
+        if not lengths:
+            return True
+        return self.pages.could_hold(lengths | {sequence: len(sequence.tokens)}, without)
+
+    def _giving_way_to(self, sequence: Sequence) -> list[Sequence]:
+        """The running sequences that it may preempt. The last of them goes first."""
+        places: Counter[object] = Counter()
+        place_numbers = {}  # 1 for each request's oldest sequence, 2 for its next, and so on
+        for each in sorted(self.running, key=self.running.__getitem__):
+            places[each.request] += 1
+            place_numbers[each] = places[each.request]
+        is_oldest = all(arrival > self.waiting[sequence] for arrival in self.running.values())
+        kept = 0 if is_oldest else places[sequence.request] + 1
+        surplus = (each for each, number in place_numbers.items() if number > kept)
+        return sorted(surplus, key=place_numbers.__getitem__)
 
     def _plan_prefills(self, ends: Ends) -> None:
         prefills = [each for each in self.running if each.unread and each not in ends]
@@ -181,7 +200,10 @@ class Scheduler:
         while sequence in self.running:
             if self.pages.grow(sequence, sequence.cached + 1):
                 return True
-            ends.pop(self._preempt(), None)
+            places = self._places()
+            newest = max(self.running, key=lambda each: (places[each.request], self.running[each]))
+            self._preempt(newest)
+            ends.pop(newest, None)
             self._on_preemption()
         return False
 
@@ -193,13 +215,10 @@ class Scheduler:
             draft = []
         return Chunk(sequence, sequence.cached, end, self.pages.tables(sequence), draft)
 
-    def _preempt(self) -> Sequence:
-        places = self._places()
-        sequence = max(self.running, key=lambda each: (places[each.request], self.running[each]))
+    def _preempt(self, sequence: Sequence) -> None:
         self.waiting[sequence] = self.running.pop(sequence)
         self.pages.release(sequence)
         sequence.cached = 0
-        return sequence
 
     def _places(self) -> Counter[object]:
         return Counter(sequence.request for sequence in self.running)

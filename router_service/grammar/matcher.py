@@ -14,7 +14,7 @@ from contextlib import suppress
 from moeray.errors import InvalidRequest
 from router_service.grammar import worker
 from router_service.grammar.lark import Grammar
-from router_service.grammar.worker import ANSWER, EVERY_ANSWER, FAILED, TOKEN
+from router_service.grammar.worker import ANSWER, EVERY_ANSWER, FAILED, TOKEN, Job
 
 _OVER_BUDGET = "it is too complex, and ran out of its time or memory"
 _CHECK_SECONDS = 0.05
@@ -35,6 +35,10 @@ class Matcher:
         self._masks: dict[int, bytes | None] = {}  # None while the worker computes it
         self._failure: str | None = None
         connection.setblocking(False)
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self._failure == _OVER_BUDGET
 
     def advance(self, answer: int, token: int) -> None:
         """Start on the mask for the token after this one."""
@@ -97,24 +101,36 @@ class Workers:
         self._vocab_size = vocab_size
         self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._starting = threading.Lock()
+        self._slow_compiles = threading.Semaphore(2)
         # A process inherits its thread's priority, and `compile` is called on threads of a low one.
         self._usual_thread = ThreadPoolExecutor(1)
         self._usual_thread.submit(lambda: None)
 
     def compile(self, grammar: Grammar, abandoned: threading.Event) -> Matcher:
-        """Blocks until the first mask is there, or `abandoned` is set."""
+        """Blocks until the first mask is there, or `abandoned` is set.
+
+        Every grammar gets a short trial at once. Only those that need longer wait for each other.
+        """
+        matcher = self._start_worker((grammar, True), abandoned)
+        if matcher.is_over_budget:
+            with self._slow_compiles:
+                if not abandoned.is_set():
+                    matcher = self._start_worker((grammar, False), abandoned)
+        matcher.mask(EVERY_ANSWER)  # raises if it has failed
+        return matcher
+
+    def _start_worker(self, job: Job, abandoned: threading.Event) -> Matcher:
         ours, theirs = socket.socketpair()
         with theirs, self._starting:
             if self._parent is None or self._parent[0].poll() is not None:
                 self._parent = self._usual_thread.submit(self._start_parent).result()
             socket.send_fds(self._parent[1], [b"\0"], [theirs.fileno()])
-        with suppress(ConnectionError):  # reading a huge grammar has used up its budget
-            ours.sendall(pickle.dumps(grammar), socket.MSG_NOSIGNAL)
+        with suppress(ConnectionError):  # the worker has ended, as `has_mask` will find
+            ours.sendall(pickle.dumps(job), socket.MSG_NOSIGNAL)
         matcher = Matcher(ours, self._vocab_size)
         while not matcher.has_mask(EVERY_ANSWER, _CHECK_SECONDS):
             if abandoned.is_set():
                 matcher.close()
-        matcher.mask(EVERY_ANSWER)
         return matcher
 
     def _start_parent(self) -> tuple[subprocess.Popen[bytes], socket.socket]:

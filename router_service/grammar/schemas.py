@@ -6,7 +6,7 @@ left as it is, and llguidance then refuses it by name.
 
 from contextlib import suppress
 from functools import reduce
-from itertools import combinations
+from itertools import permutations
 from operator import getitem
 from typing import Any
 
@@ -42,8 +42,13 @@ _LOOKAHEADS: dict[str, Schema] = {
     r"^(?=.{1,253}\.?$)": {"minLength": 1, "maxLength": 253},  # a host name
     r"^(?!^[-+.]*$)": {"pattern": "[^-+.]"},  # a decimal
 }
-_LARGEST_BOUND = 2**53
-_MOST_SET_MEMBERS = 10  # every subset is written out
+_KEY_FORMATS = {
+    "uuid": _UUID.format("[1-8]"),
+    "date": "^([1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
+    "|(0[13578]|1[02])-31)|[1-9][0-9](0[48]|[2468][048]|[13579][26])-02-29|2000-02-29)$",
+}
+_LARGEST_BOUND = 10**18
+_MOST_SET_MEMBERS = 6  # every subset is written out, in every order
 
 
 def enforceable(root: Schema) -> Schema:
@@ -87,8 +92,8 @@ def _property_names(schema: Schema, root: Schema) -> Schema:
         return closed | {"properties": dict.fromkeys(members, values)}
     if names.keys() <= {"minLength", "maxLength"}:
         pattern = f"^(?s:.){{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$"
-    elif names == {"format": "uuid"}:
-        pattern = _UUID.format("[1-8]")
+    elif names.keys() == {"format"} and names["format"] in _KEY_FORMATS:
+        pattern = _KEY_FORMATS[names["format"]]
     elif names.keys() <= {"pattern", "format"}:  # see `_format`
         pattern = names["pattern"]
     else:
@@ -107,7 +112,7 @@ def _unique_items(schema: Schema, root: Schema) -> Schema:
     if members is None or len(members) > _MOST_SET_MEMBERS:
         return schema
     sizes = range(len(members) + 1)
-    subsets = [list(subset) for size in sizes for subset in combinations(members, size)]
+    subsets = [list(subset) for size in sizes for subset in permutations(members, size)]
     return _also(rest, {"enum": subsets})
 
 
@@ -143,8 +148,11 @@ def _lookahead(schema: Schema, root: Schema) -> Schema:
 
 def _huge_bounds(schema: Schema, root: Schema) -> Schema:
     """The limits of a float have more digits than llguidance can write a pattern for."""
-    lower = {k for k in ("minimum", "exclusiveMinimum") if schema.get(k, 0) < -_LARGEST_BOUND}
-    upper = {k for k in ("maximum", "exclusiveMaximum") if schema.get(k, 0) > _LARGEST_BOUND}
+    if schema.get("type") == "integer":
+        return schema
+    beyond = 10 * _LARGEST_BOUND
+    lower = {name for name in ("minimum", "exclusiveMinimum") if schema.get(name, 0) < -beyond}
+    upper = {name for name in ("maximum", "exclusiveMaximum") if schema.get(name, 0) > beyond}
     return schema | dict.fromkeys(lower, -_LARGEST_BOUND) | dict.fromkeys(upper, _LARGEST_BOUND)
 
 

@@ -1,6 +1,6 @@
 """The processes that run grammars. One holds the tokenizer, and forks a worker for each request.
 
-The router sends a worker a pickled `Grammar`, and then a `TOKEN` for each token of each answer. The
+The router sends a worker a pickled `Job`, and then a `TOKEN` for each token of each answer. The
 worker replies to each with an `ANSWER` and the mask for the next token. If the grammar fails, it
 sends `FAILED` and the reason, and ends. If it is over its budget, it only ends.
 """
@@ -24,10 +24,12 @@ from router_service.grammar.lark import Grammar
 
 TOKEN = struct.Struct("ii")  # the answer's index, and its token
 ANSWER = struct.Struct("i")  # its index
+Job = tuple[Grammar, bool]  # and whether this is a trial, which gets little time to compile
 EVERY_ANSWER, FAILED = -1, -2  # in place of an index
 
 # CPU time. For its masks a worker starts with some, earns more with each, and can save up no more.
-_COMPILE_SECONDS, _MASK_SECONDS, _SECONDS_PER_MASK = 5.0, 0.5, 0.02
+_TRIAL_SECONDS, _COMPILE_SECONDS = 0.1, 5.0
+_MASK_SECONDS, _SECONDS_PER_MASK = 0.5, 0.02
 _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 256 << 20  # llguidance follows a schema's references by recursion
 _NICENESS = 5  # steps come first, but a mask should be there by the end of one
@@ -66,15 +68,14 @@ def _work(connection: socket.socket, tokenizer: LLTokenizer) -> NoReturn:
 def _answer(connection: socket.socket, tokenizer: LLTokenizer) -> NoReturn:
     try:
         reader = connection.makefile("rb")
-        signal.setitimer(signal.ITIMER_PROF, _COMPILE_SECONDS)  # its signal ends the process
         with ThreadPoolExecutor(1, initializer=os.nice, initargs=(_NICENESS,)) as nicer_still:
             start = nicer_still.submit(_compile, pickle.load(reader), tokenizer).result()
-        signal.setitimer(signal.ITIMER_PROF, _MASK_SECONDS)
+        _allow(_MASK_SECONDS)
         _send_mask(connection, EVERY_ANSWER, start)
         matchers: defaultdict[int, LLMatcher] = defaultdict(start.deep_copy)
         while message := reader.read(TOKEN.size):
             credit, _ = signal.getitimer(signal.ITIMER_PROF)
-            signal.setitimer(signal.ITIMER_PROF, min(credit + _SECONDS_PER_MASK, _MASK_SECONDS))
+            _allow(min(credit + _SECONDS_PER_MASK, _MASK_SECONDS))
             answer, token = TOKEN.unpack(message)
             matchers[answer].consume_token(token)
             _send_mask(connection, answer, matchers[answer])
@@ -84,9 +85,19 @@ def _answer(connection: socket.socket, tokenizer: LLTokenizer) -> NoReturn:
         os._exit(0)
 
 
-def _compile(grammar: Grammar, tokenizer: LLTokenizer) -> LLMatcher:
+def _allow(seconds: float) -> None:
+    """After this much more CPU time a signal comes, which ends the process."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def _compile(job: Job, tokenizer: LLTokenizer) -> LLMatcher:
+    grammar, is_trial = job
+    _allow(_TRIAL_SECONDS if is_trial else _COMPILE_SECONDS)
     limits = LLParserLimits(verbose_errors=False)
-    return LLMatcher(tokenizer, grammar.to_lark(), log_level=0, limits=limits)
+    matcher = LLMatcher(tokenizer, grammar.to_lark(), log_level=0, limits=limits)
+    _allow(_TRIAL_SECONDS if is_trial else _MASK_SECONDS)
+    matcher.compute_bitmask()  # the first does much of the work
+    return matcher
 
 
 def _send_mask(connection: socket.socket, answer: int, matcher: LLMatcher) -> None:

@@ -33,7 +33,7 @@ def read(content, chat=True):
     (prompt, *more), options = line.request(chat, {"max_tokens": 7, "seed": None})
     assert not more
     if isinstance(prompt, list) and isinstance(prompt[0], dict):
-        prompt = [(turn["role"], turn["content"], *turn["tool_calls"]) for turn in prompt]
+        prompt = [(turn["role"], turn["content"], *turn.get("tool_calls", ())) for turn in prompt]
     return prompt, options, line.columns
 
 
@@ -46,6 +46,7 @@ CALL = {"id": "1", "name": "f", "arguments": "{}"}
     [
         ({"prompt": "Hi", "max_tokens": None, "messages": None}, HI, {"max_tokens": 7}, {}),
         ({"prompt": "Hi", "max_tokens": 3.0, "top_k": 2.0}, HI, {"max_tokens": 3, "top_k": 2}, {}),
+        ({"prompt": ["Hi"]}, HI, {}, {}),
         ({"prompt": [4, 5], "logprobs": 2}, [4, 5], {"max_tokens": 7, "logprobs": 2}, {}),
         ({"prompt": "Hi", "logprobs": 0, "regex": "a"}, HI, {"logprobs": 0, "regex": "a"}, {}),
         ({"prompt": "Hi", "logprobs": True, "top_logprobs": 1}, HI, {"logprobs": 1}, {}),

@@ -216,3 +216,22 @@ def test_a_tight_window_makes_chunks_smaller_and_preempts_nothing():
         steps += bool(step(scheduler))
     assert preemptions == []
     assert steps < 510
+
+
+def test_a_prompt_that_waits_for_pages_keeps_out_no_short_one_and_gets_its_turn():
+    scheduler = Scheduler(PageAllocator({None: 130}), 512, 64)
+    for each in sequence(200, 9), (long := sequence(8150, 1)), (passing := sequence(200, 3000)):
+        scheduler.add(each)
+    for _ in range(40):
+        assert steps_to_first_token(scheduler, Sequence([0] * 5, 1, Sampler(), print)) == 1
+    assert long.finish_reason() == "length"
+    assert passing.is_decoding
+
+
+def test_nothing_is_preempted_for_a_prompt_that_would_not_fit_anyway():
+    scheduler = Scheduler(PageAllocator({None: 100}), 512, 64)
+    for _ in range(8):
+        scheduler.add(sequence(5, 20, request="many"))
+    step(scheduler)
+    scheduler.add(sequence(6390, 1))
+    assert len(step(scheduler)) == 8

@@ -3,6 +3,7 @@
 zod_schemas.json has the output of zod 4's `toJSONSchema`.
 """
 
+import datetime
 import enum
 import fractions
 import json
@@ -51,6 +52,7 @@ PYDANTIC = [
     dict[Colour, bool],
     dict[Literal["a", "b"], bool],
     dict[uuid.UUID, bool],
+    dict[datetime.date, bool],
     set[Colour],
     Annotated[frozenset[Literal[1, 2, 3]], pydantic.Field(min_length=2)],
     Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
@@ -107,3 +109,10 @@ def test_pydantic(answers, kind):
 def test_what_cannot_be_held_to_is_refused_by_name(answers, schema, keyword):
     with pytest.raises(InvalidRequest, match=keyword):
         answers(schema)
+
+
+def test_a_set_comes_in_any_order_and_large_integers_stay_whole(answers):
+    pair = pydantic.TypeAdapter(set[Colour]).json_schema() | {"minItems": 2}
+    assert '["blue", "red"]' in answers(pair)
+    large = {"type": "integer", "minimum": 10**17, "maximum": 2**63 - 1}
+    assert all(10**17 <= int(text) < 2**63 for text in answers(large))

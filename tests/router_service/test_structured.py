@@ -133,6 +133,15 @@ def test_late_masks_hold_up_no_other_request_and_change_no_bit(server, monkeypat
         assert [bits(waiting.result()), bits(neighbour)] == expected
 
 
+def test_an_ordinary_grammar_does_not_queue_behind_slow_ones(server):
+    slow_compiles = server.service.preparer.grammars._workers._slow_compiles
+    with ThreadPoolExecutor() as threads, slow_compiles, slow_compiles:
+        slow = threads.submit(server.generate, **ASK, regex=ENDLESS_REGEX)
+        assert server.generate(**ASK, choices=["x"]).text == "x"
+        assert not slow.done()
+    assert isinstance(slow.exception(), InvalidRequest)
+
+
 def grammar_processes(server):
     """The workers' parent, and the workers."""
     parent = psutil.Process(server.service.preparer.grammars._workers._parent[0].pid)

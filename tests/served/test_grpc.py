@@ -67,7 +67,7 @@ def test_sampling_differs_without_a_seed(server):
         ([], {}, "prompt is empty"),
         ("word " * 50_000, {}, "maximum context length is 200000 tokens"),
         ("x" * (9 << 20), {}, "larger than 8 MiB"),
-        ("a" * 200_000, {}, "as many, which leaves none to answer"),
+        ("a" * 200_000, {}, "leaves no room for an answer"),
         ([1, 259], {}, "Token id 259 is out of range"),
         ([-1], {}, "Token id -1 is out of range"),
         ("a", {"max_tokens": -1}, "max_tokens"),

@@ -14,8 +14,9 @@ def _unless(*values: object, names: str) -> Unsupported:
 
 
 _OPENAI: Unsupported = {
-    **_unless(names="audio functions moderation suffix verbosity web_search_options"),
+    **_unless(names="audio functions moderation suffix web_search_options"),
     "function_call": ("none",),
+    "verbosity": ("medium",),
     "modalities": (["text"],),
 }
 _VLLM: Unsupported = {
@@ -51,15 +52,15 @@ _SGLANG: Unsupported = {
 }
 _LLAMA_CPP: Unsupported = {
     **_unless(
-        names="grammar image_data input_extra input_prefix input_suffix logits_processor lora "
-        "n_predict preserved_tokens response_fields samplers stopping_criteria"
+        names="generation_prompt grammar image_data input_extra input_prefix input_suffix lora "
+        "logits_processor n_predict preserved_tokens response_fields samplers stopping_criteria"
     ),
     **_unless(
         0,
         names="dry_multiplier dynatemp_range mirostat mirostat_mode n_indent n_probs "
         "post_sampling_probs reasoning_control return_tokens xtc_probability",
     ),
-    **_unless(1, names="n_cmpl repeat_penalty tfs_z typical_p"),
+    **_unless(1, names="n_cmpl parse_tool_calls repeat_penalty tfs_z typical_p"),
     **_unless(-1, names="adaptive_target reasoning_budget_tokens thinking_budget_tokens"),
     **_unless(-1, 0, names="t_max_predict_ms top_n_sigma"),
     "logit_bias_type": ("input_ids",),
