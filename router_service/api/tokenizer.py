@@ -18,6 +18,7 @@ from router_service.api.chat.template import ChatTemplate
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 _MOST_WITH_GIL = 1000
 _PART_CHARACTERS = 1 << 14
+_LONG_TEXT, _MOST_CHARACTERS_PER_TOKEN = 1 << 20, 12  # prose has about 4, and code fewer
 _TOKENS_PER_CUT = 8  # generous: cutting a word in two adds one or two
 
 
@@ -56,7 +57,8 @@ class Tokenizer:
         if self.source is None:
             raise InvalidRequest("This checkpoint has no tokenizer. Send token ids.")
         backend = self._unescaping if ESCAPE in text else self.source.backend_tokenizer
-        if len(text) > limit and (start := _overlong_start(backend, text, limit, abandoned)):
+        is_long = len(text) > min(limit, _LONG_TEXT)
+        if is_long and (start := _overlong_start(backend, text, limit, abandoned)):
             return start
         return _encode(backend, text, add_special)
 
@@ -98,6 +100,7 @@ def _overlong_start(
     """Roughly the first tokens of a text that has clearly more than `limit`.
 
     It counts them part by part. One call could not be stopped, and takes seconds for a long word.
+    So a text that fits only because it is mostly such words is refused.
     """
     size, tokens = min(_PART_CHARACTERS, 8 * limit + 64), []
     encode_part = lru_cache(maxsize=1)(lambda part: _encode(backend, part, add_special=False))
@@ -109,6 +112,11 @@ def _overlong_start(
         # A cut through an escape leaves its digits, each of which may be a token.
         if len(tokens) > limit + cuts * (_TOKENS_PER_CUT + len(ESCAPE)):
             return tokens
+    if len(text) > max(_LONG_TEXT, _MOST_CHARACTERS_PER_TOKEN * len(tokens)):
+        raise InvalidRequest(
+            f"The text has over {_LONG_TEXT:,} characters, and over {_MOST_CHARACTERS_PER_TOKEN} "
+            "for each token, as long runs of one character do. That takes too long to tokenise."
+        )
     return None
 
 

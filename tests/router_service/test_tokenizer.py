@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moeray import InvalidRequest
 from router_service.api import tokenizer as module
 from router_service.api.prompts import read_prompt
 from router_service.api.request import GenerationRequest
@@ -32,7 +33,7 @@ def tokenizer(tmp_path_factory):
     source = byte_tokenizer()
     source.chat_template = TURNS
     source.add_tokens(["<|start|>"], special_tokens=True)
-    source.add_tokens(["<User>", "<|unused|>", "<think>", "</think>", "<b>"])
+    source.add_tokens(["<User>", "<|unused|>", "<think>", "</think>", "<b>", "=" * 64])
     source.save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
     return Tokenizer(folder)
 
@@ -97,6 +98,12 @@ def tokenised(monkeypatch):
 
 def test_one_long_word_is_refused_from_small_parts(tokenizer, tokenised):
     assert len(tokenizer.encode("a" * 8_000_000, 131_072, add_special=True)) > 131_072
+    assert sum(tokenised) <= 1 << 14
+
+
+def test_so_is_one_whose_tokens_are_so_long_that_it_would_fit(tokenizer, tokenised):
+    with pytest.raises(InvalidRequest, match="over 12 for each token"):
+        tokenizer.encode("=" * (1 << 22), 131_072, add_special=True)
     assert sum(tokenised) <= 1 << 14
 
 
