@@ -102,7 +102,9 @@ def stalls(server):
         with socket.socket() as deaf:
             deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
             deaf.connect((server.http.base_url.host, server.http.base_url.port))
-            head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+            head = (
+                f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+            )
             deaf.sendall(f"{head}\r\n\r\n{body}".encode())
             time.sleep(4)
 

@@ -30,6 +30,7 @@ _GRPC_PORT_HINT = (
 # What gRPC says when it cannot connect, and what that means.
 _CAUSES = {
     "Trying to connect an http1.x server": f"It speaks HTTP. {_GRPC_PORT_HINT}",
+    "Expected SETTINGS frame": f"That is not gRPC, and may be the HTTP port. {_GRPC_PORT_HINT}",
     "Connection refused": "Nothing listens there. Is `moeray serve` running?",
 }
 

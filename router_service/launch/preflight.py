@@ -14,8 +14,8 @@ from router_service.settings import Settings
 def plan_server(settings: Settings, count_devices: Callable[[], Devices] = Devices) -> Plan:
     """`count_devices` may wait for Ray to start, so it is called as late as it can be."""
     model = describe_model(settings)
-    check_model(model)
     plan = fit_to_devices(model, settings, count_devices())
+    check_model(model)
     if not model.files.at_hand():
         verify(Checkpoint.open(model.files.fetch()), model.spec)
     return replace(plan, model=fix_version(model))

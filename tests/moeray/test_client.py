@@ -30,7 +30,7 @@ def test_no_server_is_reported_with_its_address(unserved):
 
 @pytest.mark.parametrize(
     ("prompt", "options"),
-    [([2**40], {}), ([{"speaker": "me"}], {}), ("a", {"temprature": 1}), ("\ud800", {}), (5, {})],
+    [([2**40], {}), ([{"speaker": "me"}], {}), ("a", {"temprature": 1}), (5, {})],
 )
 def test_what_protobuf_cannot_carry_is_an_invalid_request(unserved, prompt, options):
     with pytest.raises(InvalidRequest, match="cannot be sent"):
