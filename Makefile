@@ -34,7 +34,7 @@ test-quick: .venv/installed-dev  ## The tests that take no time, and need neithe
 	$(BIN)/pytest -m "not (triton or slow or granite or extra)"
 
 cluster-test: .venv/installed-dev  ## `ray up`, faults and `ray down` on three test hosts. Needs root.
-	$(BIN)/pytest tests/served/test_ray_up.py -v -s
+	$(BIN)/pytest tests/served/test_ray_up.py -m "" -v -s
 
 gpu-check:  ## The GPU's tests and speed, with $(PYTHON) as it is: nothing is installed or downloaded.
 	HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m benchmarks.gpu

@@ -45,8 +45,9 @@ def test_mimo_and_granite_fit_and_use_the_tensor_cores_on_ampere_and_hopper():
                 assert kernel["streams"], kernel
 
 
+@pytest.mark.extra
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.extra)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_every_family_fits_even_on_a_small_gpu(dtype):
     compile_for([86, 90], dtype, FAMILIES)
 

@@ -78,10 +78,9 @@ def test_other_shapes_and_options_match_transformers(variant, backend, tmp_path)
 
 
 def on_triton(family):
-    """The interpreter takes over a minute for each, so every run has the most unlike ones."""
-    is_unlike = family in ("mimo_v2_flash", "deepseek_v3", "gpt_oss")
-    marks = [pytest.mark.triton] if is_unlike else [pytest.mark.triton, pytest.mark.extra]
-    return pytest.param(family, "triton", marks=marks)
+    """The interpreter takes over a minute for each, so every run has only one."""
+    extra = [] if family == "mimo_v2_flash" else [pytest.mark.extra]
+    return pytest.param(family, "triton", marks=[pytest.mark.triton, *extra])
 
 
 @pytest.mark.parametrize(
@@ -113,7 +112,9 @@ def test_a_float16_checkpoint_with_stacked_experts_matches_transformers(tmp_path
 @pytest.mark.parametrize("backend", ["portable", "dot"])
 @every_checkpoint
 def test_same_bits_in_a_crowd_on_other_actors_and_after_preemption(checkpoints, family, backend):
-    folder, requests = checkpoints(family)[0], REQUESTS[5:10]
+    # The first four reach their second page together, which even a short window then needs.
+    requests = [REQUESTS[5 + n] | {"token_ids": random_tokens(55 + n, n)} for n in range(4)]
+    folder, requests = checkpoints(family)[0], [*requests, REQUESTS[9]]
     with local_server(folder, backend, threads=1, expert_actors=1) as server:
         alone = [bits(server.generate(**request)) for request in requests]
     with local_server(folder, backend, expert_actors=3, step_tokens=48, pages=5) as server:

@@ -91,7 +91,7 @@ class Cluster:
 
         def keep_asking(node):
             with self.connect(f"{node}:31500") as client:  # the first of Serve's ports for replicas
-                while not done.is_set():
+                while not done.wait(0.5):  # the pause leaves CPU time for the repair
                     assert self.answers(client) == self.expected
 
         assert others
@@ -273,6 +273,7 @@ def test_down_leaves_nothing(cluster):
     assert [call.partition(".yaml ")[2] for call in calls[1:]] == ["up --detach", "down"]
 
 
+@pytest.mark.extra
 def test_up_works_again(cluster):
     hosts, keys = cluster.network.hosts[1:], cluster.keys
     cluster.up()
