@@ -16,7 +16,8 @@ def narrow_grpc_addresses() -> None:
     """Serve binds its gRPC servers to every interface.
 
     The public port goes to the user's host instead, and Serve's own ports to the node's address.
-    Behind a Serve config's proxy, no port of a router is the public one.
+    Behind a Serve config's HAProxy, no port of a router is the public one, and the HAProxy of its
+    own node calls it on 127.0.0.1.
     """
     import ray
     from grpc.aio._server import Server
@@ -29,6 +30,8 @@ def narrow_grpc_addresses() -> None:
         if port == public_port:
             return int(add_port(server, f"{public_host}:{port}"))
         node = ray.util.get_node_ip_address()
+        if not public_port and port != "0" and node != "127.0.0.1":
+            add_port(server, f"127.0.0.1:{port}")
         return int(add_port(server, f"[{node}]:{port}" if ":" in node else f"{node}:{port}"))
 
     Server.add_insecure_port = add_narrow_port  # type: ignore[assignment, method-assign]
