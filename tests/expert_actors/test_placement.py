@@ -35,7 +35,7 @@ def problems(draw):
     return loads, holders, random.random((len(holders), 2, experts)) < draw(st.floats(0, 1)), copies
 
 
-@pytest.mark.parametrize("place", [cover, plan])
+@pytest.mark.parametrize("place", [cover, pytest.param(plan, marks=pytest.mark.slow)])
 @given(problem=problems())
 def test_any_start_becomes_valid_and_then_stays(place, problem):
     loads, holders, _, copies = problem

@@ -6,6 +6,8 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -58,7 +60,9 @@ def hub(published, point_at):
 
 
 @pytest.fixture
-def unplug(point_at):
+def unplug(point_at, monkeypatch):
+    """The hub's library would pause for 23 s between its tries."""
+    monkeypatch.setattr("huggingface_hub.utils._http.time", Mock(wraps=time, sleep=Mock()))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         yield lambda: point_at(f"http://127.0.0.1:{closed.getsockname()[1]}")

@@ -23,7 +23,10 @@ from tests.support.local import bits, crash, local_server, sabotage
 from tests.support.requests import REQUESTS
 from tests.support.served import wait_until
 
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning"),
+]
 
 STREAMS = REQUESTS[:8]
 HOP = 0, np.full((2, 75), 0x3F80, np.uint16), np.int32([[0, 1, 2], [5, 6, 7]])

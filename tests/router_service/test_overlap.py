@@ -6,7 +6,10 @@ from router_service.model.overlap import Overlap
 from tests.support.local import bits, crash, local_server, sabotage
 from tests.support.requests import REQUESTS
 
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning"),
+]
 
 STREAMS = [request | {"max_tokens": 9} for request in REQUESTS]
 

@@ -6,6 +6,8 @@ from tests.support.local import bits, local_server
 from tests.support.served import wait_until
 from tests.support.tiny import random_tokens
 
+pytestmark = pytest.mark.slow
+
 TEXT = random_tokens(300)
 OPTIONS = {"max_tokens": 8, "logprobs": 2, "ignore_eos": True}
 

@@ -29,6 +29,7 @@ def step(scheduler):
     return chunks
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     shapes=st.lists(

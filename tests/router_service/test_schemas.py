@@ -18,6 +18,8 @@ import pytest
 from moeray import InvalidRequest
 from tests.support.local import local_server
 
+pytestmark = pytest.mark.slow
+
 ZOD = json.loads(pathlib.Path(__file__).with_name("zod_schemas.json").read_text())
 # Earlier versions wrote these.
 ZOD["email with lookaheads"] = {

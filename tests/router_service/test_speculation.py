@@ -6,6 +6,8 @@ from router_service.engine.drafting import Drafter
 from tests.support.local import bits, local_server
 from tests.support.tiny import random_tokens
 
+pytestmark = pytest.mark.slow
+
 FEW = {
     "logit_bias": {40: 30.0, 41: 29.0},
     "logprobs": 2,

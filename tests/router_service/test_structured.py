@@ -17,6 +17,8 @@ from tests.support.grammars import ENDLESS_REGEX, chain_of_references
 from tests.support.local import bits, local_server
 from tests.support.served import is_alive, wait_until
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = {
     "$defs": {"size": {"enum": ["small", "très grand", 3]}},
     "type": "object",
