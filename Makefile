@@ -3,7 +3,7 @@ PROMPT ?= Explain in three sentences what a mixture-of-experts model is.
 BIN := .venv/bin
 PROTOS := $(wildcard protos/moeray/v1/*.proto)
 PROTOC := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iprotos $(PROTOS)
-SERVED := tests/served tests/granite/test_served.py
+SERVED := tests/served tests/granite/test_served.py tests/expert_actors/test_autoscaler.py
 DASHBOARD := cluster/monitoring/grafana/dashboards/moeray.json
 IN_SPARE_TIME := nice -n 19 $(BIN)/pytest --durations 15 --timeout 1500 $(addprefix --ignore ,$(SERVED))
 
