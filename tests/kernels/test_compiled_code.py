@@ -57,6 +57,7 @@ def test_kernels_are_right_when_loaded_from_disk():
     assert "data saved" not in result.stdout
 
 
+@pytest.mark.extra
 def test_processes_that_start_together_compile_a_kernel_once(tmp_path):
     script = """
 import numpy as np
