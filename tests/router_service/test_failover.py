@@ -53,6 +53,7 @@ def test_a_frozen_actor_that_wakes_and_writes_spoils_nothing(folder, undisturbed
     woken, done = threading.Event(), threading.Event()
 
     def freeze(out):
+        server.pool.frozen[0].set()
         woken.wait()
         while not done.wait(0.0001):
             out.fill(0x7FC0)
@@ -62,6 +63,7 @@ def test_a_frozen_actor_that_wakes_and_writes_spoils_nothing(folder, undisturbed
         sabotage(server, 0, freeze)
         answers = threads.submit(server.generate_all, STREAMS)
         wait_until(lambda: server.pool.probes)
+        server.pool.frozen[0].clear()
         woken.set()
         server.pool.probes.pop()()
         try:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from expert_actors.links.interface import Reply
 from expert_actors.links.shared_memory import SharedMemoryLink, listen
 from expert_actors.placement.cover import cover
 from expert_actors.placement.measures import Holder
@@ -16,6 +17,7 @@ from expert_actors.shard import Shard, warm_up
 from expert_actors.table import Host, Member, Offer, PoolFacts, PoolTable
 from moeray import Generation
 from moeray.checkpoint.pinned import PinnedCheckpoint
+from moeray.kernels.grouping import work_of
 from router_service.api.admin import Admin
 from router_service.api.request import GenerationRequest
 from router_service.api.service import Service
@@ -33,6 +35,26 @@ from router_service.settings import Settings
 from tests.support.backends import BACKENDS
 
 
+class SteadyLink(SharedMemoryLink):
+    """A link on which a busy machine makes no actor late or slow, so hops go the same way each run.
+
+    It times out only while `frozen` is set, and reports a time in proportion to the work.
+    """
+
+    def __init__(self, frozen, *arguments):
+        super().__init__(*arguments)
+        self._frozen = frozen
+
+    def send(self, batch, groups):
+        self._busy_seconds = work_of(groups) * 1e-6
+        super().send(batch, groups)
+
+    def receive(self, timeout):
+        while not (self._frozen.is_set() or self._poll.poll(50)):
+            pass
+        return Reply(super().receive(timeout).rows, self._busy_seconds)
+
+
 class LocalPool:
     """Shards with a fixed placement. With `probes` a list, the test says when one answers again."""
 
@@ -48,6 +70,7 @@ class LocalPool:
         stores = None if new_backend().name.startswith("triton") else ()
         self.shards = [Shard(spec, new_backend(), stores) for _ in holders]
         self.probes = None
+        self.frozen = [threading.Event() for _ in holders]
         self.pinned = PinnedCheckpoint(model.version)
         for shard, experts in zip(self.shards, self._placement, strict=True):
             shard.load(self.pinned, experts, version=1)
@@ -68,8 +91,9 @@ class LocalPool:
         return SharedMemoryLink.name
 
     def open_link(self, member):
-        shard, doorbell = self.shards[member.id], member.offer.doorbell
-        return SharedMemoryLink(doorbell, shard.spec.experts, shard.backend, self._step_tokens)
+        shard, frozen = self.shards[member.id], self.frozen[member.id]
+        sizes = shard.spec.experts, shard.backend, self._step_tokens
+        return SteadyLink(frozen, member.offer.doorbell, *sizes)
 
     def when_answering(self, member, then):
         then() if self.probes is None else self.probes.append(then)
@@ -102,8 +126,14 @@ class LocalServer:
         """In order and in one step, however busy the machine is. A failure is its answer."""
 
         async def together():
-            engine, queued = self.service.engine, threading.Event()
-            engine.call(queued.wait)
+            engine, paused, queued = self.service.engine, threading.Event(), threading.Event()
+
+            def pause():
+                paused.set()
+                queued.wait()
+
+            engine.call(pause)
+            paused.wait()  # the engine takes a step, if it has one, before it takes a call
             answers = []
             for fields in requests:
                 answers.append(asyncio.create_task(self.answer(**fields)))
