@@ -1,5 +1,6 @@
 """`moeray generate --input`: many prompts at once, with the results in order."""
 
+import io
 import json
 import sys
 import time
@@ -41,9 +42,23 @@ def read_lines(path: Path) -> dict[int, str]:
         text = data.decode(json.detect_encoding(data), "surrogateescape")
     except (OSError, UnicodeError) as error:
         raise InvalidRequest(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
-    if not (lines := {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip()}):
+    numbered = enumerate(io.StringIO(text, newline=None), 1)
+    lines = {number: line.removesuffix("\n") for number, line in numbered if line.strip()}
+    if not lines:
         raise InvalidRequest(f"{path} has no prompts.")
+    if _is_json_array(text):
+        raise InvalidRequest(
+            f"{path} is one JSON array, but each prompt must be JSON on a line of its own. "
+            "`jq -c '.[]'` converts it."
+        )
     return lines
+
+
+def _is_json_array(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), list)
+    except (RecursionError, ValueError):
+        return False
 
 
 def run_batch(client: Client, lines: dict[int, str], chat: bool, defaults: Json) -> int:

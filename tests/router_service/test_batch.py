@@ -10,9 +10,10 @@ from router_service.cli.batch_lines import Line
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
-    (path := tmp_path / "in.jsonl").write_text('"é\u2028"\n\n"b"\n', encoding, newline="\r\n")
-    assert {n: line.strip() for n, line in read_lines(path).items()} == {1: '"é\u2028"', 3: '"b"'}
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_file_saved_on_another_system_reads_like_a_clean_one(tmp_path, encoding, newline):
+    (path := tmp_path / "in.jsonl").write_text('"é\u2028"\n\n"b"\n', encoding, newline=newline)
+    assert read_lines(path) == {1: '"é\u2028"', 3: '"b"'}
 
 
 def test_a_missing_or_empty_file_is_named(tmp_path):
@@ -21,6 +22,15 @@ def test_a_missing_or_empty_file_is_named(tmp_path):
     (tmp_path / "in.jsonl").write_text("\n")
     with pytest.raises(InvalidRequest, match="has no prompts"):
         read_lines(tmp_path / "in.jsonl")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_refused_whole(tmp_path, indent):
+    (path := tmp_path / "in.json").write_text(json.dumps(["a", "b"], indent=indent))
+    with pytest.raises(InvalidRequest, match="is one JSON array"):
+        read_lines(path)
+    path.write_text('["a"]\n"b"\n')  # only its first line is wrong
+    assert read_lines(path) == {1: '["a"]', 2: '"b"'}
 
 
 def test_a_dash_is_standard_input(monkeypatch):
