@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
+from ray.serve._private.constants import DEFAULT_GRPC_SERVER_OPTIONS, RAY_SERVE_ENABLE_HA_PROXY
 from ray.serve.context import _get_global_client
 
 from expert_actors.nodes import ON_HEAD
@@ -40,6 +40,7 @@ class Router(GrpcApi):
             super().__init__(assemble(plan, settings, backend, pool, self._checkpoint))
         self._awaits_checkpoint = self.service.admission.problem is not None
         logging.getLogger("ray.serve").addFilter(is_news)
+        _limit_connections()
         self._following = asyncio.create_task(pool.follow(self.admin))
 
     async def wind_down(self, timeout: float) -> None:
@@ -53,14 +54,8 @@ class Router(GrpcApi):
             raise RuntimeError("The checkpoint's files are back, for a new router to load.")
 
     def __serve_build_asgi_app__(self) -> Any:
-        from uvicorn.protocols.http import auto
-
-        from router_service.api.connections import Connection
         from router_service.api.http_api import build_http_app
 
-        auto.AutoHTTPProtocol = (
-            Connection  # Serve starts uvicorn after this, and has no option for it
-        )
         return build_http_app(self.admin, self._list_routers)
 
     def _list_routers(self) -> list[str]:
@@ -74,6 +69,16 @@ class Router(GrpcApi):
             target for group in groups if group.protocol == "HTTP" for target in group.targets
         )
         return [f"{target.ip}:{target.port}" for target in targets]
+
+
+def _limit_connections() -> None:
+    """Serve has no options for its ingress servers. It starts them after the router is built."""
+    from uvicorn.protocols.http import auto
+
+    from router_service.api.connections import Connection, grpc_server_options
+
+    auto.AutoHTTPProtocol = Connection
+    DEFAULT_GRPC_SERVER_OPTIONS.extend(grpc_server_options())
 
 
 def router_place(on_head: bool, on_gpu: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""HTTP connections that cannot stall for ever, or hold more than their share while they do."""
+"""Connections that cannot stall for ever, or hold more than their share while they do."""
 
 import asyncio
 import json
@@ -19,6 +19,20 @@ MAX_UPLOADING_BYTES = 128 << 20
 _SLOWEST_UPLOAD = 16 << 10  # bytes a second
 _SMALL_UPLOAD = 64 << 10
 _UNREAD_MILLISECONDS = 120_000
+
+
+def grpc_server_options() -> list[tuple[str, int]]:
+    """Options that close a stalled gRPC connection, which by default would stay for two hours.
+
+    A silent client is pinged. One that is only idle answers, and keeps its connection.
+    """
+    stall = round(1000 * STALL_SECONDS)
+    return [
+        ("grpc.server_handshake_timeout_ms", stall),
+        ("grpc.keepalive_time_ms", stall),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.ping_timeout_ms", 3 * stall),
+    ]
 
 
 class Connection(H11Protocol):

@@ -1,11 +1,13 @@
-"""Half-sent requests, against a real uvicorn with our connections and short limits."""
+"""Half-sent requests, against real uvicorn and gRPC servers with our limits, made short."""
 
 import asyncio
 import socket
 from contextlib import asynccontextmanager
 
+import grpc
 import pytest
 import uvicorn
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from router_service.api import connections
 
@@ -96,3 +98,53 @@ def test_past_a_cap_the_one_that_has_been_silent_longest_makes_room(monkeypatch,
             return await status(first), await status(second), newcomer
 
     assert asyncio.run(crowd()) == (429, 204, 204)
+
+
+def frame(kind, flags, stream, payload=b""):
+    """An HTTP/2 frame."""
+    return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
+
+
+DATA, HEADERS, SETTINGS = 0, 1, 4
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+HANDSHAKE = PREFACE + frame(SETTINGS, 0, 0) + frame(SETTINGS, 1, 0)
+CALL = {
+    b":method": b"POST",
+    b":scheme": b"http",
+    b":path": b"/grpc.health.v1.Health/Check",
+    b":authority": b"a",
+    b"content-type": b"application/grpc",
+    b"te": b"trailers",
+}
+LITERALS = b"".join(b"\0%c%b%c%b" % (len(k), k, len(v), v) for k, v in CALL.items())
+HALF_A_CALL = frame(HEADERS, 4, 1, LITERALS) + frame(DATA, 0, 1, (2000).to_bytes(5) + b"a" * 1000)
+
+
+@pytest.mark.slow
+def test_stalled_grpc_connections_are_closed_and_an_idle_stream_is_not(monkeypatch):
+    monkeypatch.setattr(connections, "STALL_SECONDS", 2)
+    servicer = health.aio.HealthServicer()
+
+    async def stall(port, start):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(start)
+        await reader.read()
+        writer.close()
+
+    async def serve():
+        server = grpc.aio.server(options=connections.grpc_server_options())
+        health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+            stream = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+            await asyncio.to_thread(next, stream)
+            async with asyncio.timeout(50):  # less than any of gRPC's own limits
+                starts = b"", PREFACE[:9], HANDSHAKE, HANDSHAKE + HALF_A_CALL
+                await asyncio.gather(*(stall(port, start) for start in starts))
+            await servicer.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+            news = await asyncio.to_thread(next, stream)
+        await server.stop(0)
+        return news.status
+
+    assert asyncio.run(serve()) == health_pb2.HealthCheckResponse.NOT_SERVING

@@ -1,4 +1,5 @@
 import asyncio
+import socket
 
 import grpc
 import numpy as np
@@ -170,6 +171,12 @@ def test_a_full_queue_is_refused_on_both_protocols_while_the_rest_go_on(server, 
         for call in calls:
             call.cancel()
     wait_until(lambda: is_idle(server), seconds=1)
+
+
+def test_a_connection_that_stays_silent_is_closed(server):
+    host, port = server.address.split(":")
+    with socket.create_connection((host, int(port)), timeout=60) as silent:  # gRPC alone: 120 s
+        assert silent.makefile("rb").read()[3] == 4  # the server's HTTP/2 settings, and the end
 
 
 def test_health_speaks_the_standard_protocol(channel):
