@@ -9,18 +9,17 @@ import secrets
 import shutil
 import site
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
 from platformdirs import user_cache_dir
 
 from moeray.errors import MoerayError, StartupError
 from moeray.machine import total_memory
 from router_service.api.request import MAX_MESSAGE_BYTES
+from router_service.launch.children import killing_new_descendants
 from router_service.launch.logs import FOLDER_VARIABLE, PIPE_VARIABLE, relayed_to_stderr
 from router_service.launch.ports import Ports
 from router_service.launch.ray_workarounds import (
@@ -120,21 +119,17 @@ def _private_ray(home: Path, options: dict[str, Any]) -> Iterator[Path]:
 
     leave_out_monitors()
     end_daemons_at_once()
-    try:
-        _start(home, options)
-        yield logs
-    except Exception as error:
-        if type(error) is MoerayError or not isinstance(error, MoerayError):  # cause unknown
-            with suppress(OSError):  # there are none yet, or there is no room for them
-                error.add_note(f"The logs are kept in {_keep(logs)}.")
-        raise
-    finally:
-        processes = psutil.Process().children(recursive=True)
-        ray.shutdown()
-        for process in processes:  # workers outlive their raylet by a moment
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        _wait_for(processes)
+    with killing_new_descendants():  # a raylet's workers and agents would outlive it
+        try:
+            _start(home, options)
+            yield logs
+        except Exception as error:
+            if type(error) is MoerayError or not isinstance(error, MoerayError):  # cause unknown
+                with suppress(OSError):  # there are none yet, or there is no room for them
+                    error.add_note(f"The logs are kept in {_keep(logs)}.")
+            raise
+        finally:
+            ray.shutdown()
 
 
 def _start(home: Path, options: dict[str, Any]) -> None:
@@ -182,12 +177,3 @@ def _keep(logs: Path) -> Path:
     except OSError:
         kept = Path(tempfile.mkdtemp(prefix="moeray-logs-"))
     return Path(shutil.copytree(logs, kept, dirs_exist_ok=True))
-
-
-def _wait_for(processes: list[psutil.Process]) -> None:
-    """Wait until they have let go of their ports and memory. An orphan may stay a zombie."""
-    deadline = time.monotonic() + 10
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)

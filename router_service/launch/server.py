@@ -16,6 +16,7 @@ from moeray import Client
 from moeray.errors import MoerayError, StartupError
 from router_service.api.access import secured
 from router_service.launch.budgets import require_memory_to_start
+from router_service.launch.children import reap_children
 from router_service.launch.logs import configure_logging
 from router_service.launch.ports import Ports, check_listeners, hold_ports
 from router_service.launch.ray_runtime import ray_runtime
@@ -45,10 +46,10 @@ class Running:
     def wait(self) -> NoReturn:
         """Block until a signal comes or a private Ray dies. Serve itself restarts the router."""
         children = psutil.Process().children()
-        vital = [child for child in children if child.name() in ("gcs_server", "raylet")]
-        while not (ended := psutil.wait_procs(vital, timeout=0)[0]):
+        vital = {child.pid for child in children if child.name() in ("gcs_server", "raylet")}
+        while not (ended := vital & reap_children()):
             time.sleep(1)
-        raise MoerayError(f"Ray's process {ended[0].pid} has ended, and the server with it.")
+        raise MoerayError(f"Ray's process {min(ended)} has ended, and the server with it.")
 
 
 @contextmanager

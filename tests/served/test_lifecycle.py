@@ -152,6 +152,8 @@ def test_the_command_ends_when_its_ray_does_and_keeps_the_logs(checkpoints, tmp_
     with serving(checkpoints("qwen2_moe")[0], env=os.environ | variables) as server:
         assert len(server.client.generate("Hi" * 50, max_tokens=9, ignore_eos=True).token_ids) == 9
         processes = server.processes()
+        # Even an actor that cannot end by itself must be gone when the command is.
+        next(process for process in processes if "ExpertActor" in process.name()).suspend()
         next(process for process in processes if process.name() == "raylet").kill()
         printed = server.wait()
     assert (server.process.returncode, list(filter(is_alive, processes))) == (1, [])

@@ -4,7 +4,6 @@ There, each attempt to reach another host fails at once, and the kernel counts i
 more, but it can hang when a process gets SIGKILL just after SIGTERM, as Ray's workers do.
 """
 
-import ctypes
 import fcntl
 import json
 import socket
@@ -15,8 +14,10 @@ from pathlib import Path
 
 import psutil
 
+from router_service.launch.children import adopt_orphans
+
 UNSHARE = "unshare", "--map-root-user", "--net"
-_SIOCSIFFLAGS, _PR_SET_CHILD_SUBREAPER = 0x8914, 36
+_SIOCSIFFLAGS = 0x8914
 
 
 def run_isolated(*command, **options):
@@ -43,7 +44,7 @@ def _main():
         probe.connect_ex(("127.0.0.1", 9))  # loopback is still down, so this has no route either
         assert _strays() == 1, "the kernel does not count attempts"
         fcntl.ioctl(probe, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", 1))
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become our children
+    adopt_orphans()
     status = subprocess.run(sys.argv[1:], stdout=sys.stderr).returncode
     children = psutil.Process().children(recursive=True)
     alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]

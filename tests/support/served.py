@@ -65,7 +65,7 @@ class Server:
 
     def processes(self):
         root = psutil.Process(self.process.pid)
-        return [root, *root.children(recursive=True)]
+        return [root, *filter(is_alive, root.children(recursive=True))]
 
     def metrics(self):
         """{(name, *label values): value}"""
