@@ -7,7 +7,7 @@ import asyncio
 import sys
 import time
 
-from router_service.engine.engine import IDLE_SECONDS
+from moeray.engine.engine import IDLE_SECONDS
 from router_service.settings import DEFAULT_MODEL
 from tests.support.chaos import footprint
 from tests.support.crowd import crowd

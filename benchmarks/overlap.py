@@ -18,8 +18,8 @@ os.environ.update(LIBRARY_VARIABLES)  # read as torch loads
 import numpy as np
 
 from expert_actors.links.interface import Reply
+from moeray.model.overlap import Overlap
 from router_service.bench.workloads import prose_tokens
-from router_service.model.overlap import Overlap
 from router_service.settings import DEFAULT_MODEL
 from tests.support.local import local_server
 

@@ -19,8 +19,8 @@ os.environ.update(LIBRARY_VARIABLES)  # read as torch loads
 
 from router_service.bench.workloads import prose_tokens
 from router_service.launch.ports import hold_ports
-from router_service.launch.preflight import plan_server
 from router_service.launch.ray_runtime import ray_runtime
+from router_service.planning.preflight import plan_server
 from router_service.settings import load_settings
 
 OPERATIONS = ("norm", "norm_spans", "linear", "linear_by_head", "paste", "rope_and_cache")
@@ -58,11 +58,11 @@ class Stopwatch:
 
 
 def profile(decoder, cache, metrics, prose, spent):
-    from router_service.engine.pages import PageAllocator
-    from router_service.engine.sampling import Sampler
-    from router_service.engine.scheduler import Scheduler
-    from router_service.engine.sequence import Sequence
-    from router_service.engine.step import run_step
+    from moeray.engine.cache.pages import PageAllocator
+    from moeray.engine.sampling.sampler import Sampler
+    from moeray.engine.scheduler import Scheduler
+    from moeray.engine.sequence import Sequence
+    from moeray.engine.step import run_step
 
     def steps(scheduler, count):
         for _ in range(count):
@@ -100,7 +100,7 @@ async def run(plan, settings, prose):
     from moeray.machine import usable_cores
     from router_service.assembly import assemble
     from router_service.dispatch.dispatcher import Dispatcher
-    from router_service.pool_client import PoolClient
+    from router_service.launch.pool_client import PoolClient
 
     backend, stopwatch = cpu_backend(plan.model.arithmetic, usable_cores()), Stopwatch()
     owner = PoolOwner(plan.model, plan.pool)

@@ -11,15 +11,16 @@ import ray
 
 from expert_actors.background import gently
 from expert_actors.pinning import keeping_on_this_node, open_checkpoint, pool_has_ended
-from expert_actors.placement.measures import Experts
-from expert_actors.pool.ledger import Ledger
+from expert_actors.pool.state import Ledger
 from expert_actors.progress import Progress
-from expert_actors.table import Heartbeat, Host, Offer, ServedModel, StoreAddress
+from expert_actors.table import Heartbeat, Host, Offer
+from moeray.checkpoint.served_model import ServedModel
+from moeray.experts.address import ExpertMask, StoreAddress
 from moeray.machine import total_memory, usable_cores
 
 if TYPE_CHECKING:
     from expert_actors.links.object_store import Payload
-    from expert_actors.shard import Shard
+    from moeray.experts.shard import Shard
     from moeray.kernels.interface import Rows
 
 # Hops have the default thread. Orders keep their sequence on another, and pings never queue.
@@ -69,7 +70,7 @@ class ExpertActor:
             model = self._model
             self._checkpoint.fetch()
             with keeping_on_this_node(model, self._namespace):
-                from expert_actors.shard import warm_up
+                from moeray.experts.shard import warm_up
                 from moeray.kernels.choose import cpu_backend, gpu_backend
 
                 arithmetic = model.arithmetic
@@ -84,7 +85,7 @@ class ExpertActor:
     def join(self, stores: Sequence[StoreAddress]) -> Offer:
         """Open one of `stores` or a new one, and start answering links."""
         from expert_actors.links.shared_memory import listen
-        from expert_actors.shard import Shard
+        from moeray.experts.shard import Shard
         from moeray.kernels.choose import gpu_memory
 
         self._shard = shard = Shard(
@@ -97,7 +98,7 @@ class ExpertActor:
         return Offer(own_device(), self._backend.name, listen(shard), shard.store.address, memory)
 
     @_order
-    def load(self, experts: Experts, version: int, urgent: bool, ticket: str) -> None:
+    def load(self, experts: ExpertMask, version: int, urgent: bool, ticket: str) -> None:
         def is_abandoned() -> bool:
             self._progress.experts_read += 1  # the shard asks this once for each expert
             return ticket in self._abandoned
@@ -111,7 +112,7 @@ class ExpertActor:
             self._abandoned.discard(ticket)
 
     @_order
-    def hold(self, experts: Experts, threads: int) -> None:
+    def hold(self, experts: ExpertMask, threads: int) -> None:
         from moeray.kernels.choose import cpu_backend
 
         self._shard.hold(experts)
@@ -120,7 +121,7 @@ class ExpertActor:
             self._threads = threads
 
     @_order
-    def keep_only(self, experts: Experts, version: int) -> None:
+    def keep_only(self, experts: ExpertMask, version: int) -> None:
         gently(partial(self._shard.store.keep_only, experts.ravel(), version))
 
     def run(self, request: bytes, stored: "Rows | None" = None) -> "Payload":

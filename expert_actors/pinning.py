@@ -17,8 +17,9 @@ from ray.exceptions import GetTimeoutError
 from ray.experimental import internal_kv
 
 from expert_actors.nodes import HEAD, live_nodes
-from expert_actors.table import SUPERVISOR_NAME, ServedModel
+from expert_actors.table import SUPERVISOR_NAME
 from moeray.checkpoint.pinned import PinnedCheckpoint
+from moeray.checkpoint.served_model import ServedModel
 from moeray.checkpoint.version import CheckpointVersion
 
 _KEEPER_PREFIX = "checkpoint-keeper-"

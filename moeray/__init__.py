@@ -1,27 +1,34 @@
-"""moeray serves Mixture-of-Experts language models. This package has the clients for it."""
+"""moeray serves Mixture-of-Experts language models. This package has all that needs no Ray.
 
-from moeray.client import AsyncClient, Client
-from moeray.errors import (
-    InvalidRequest,
-    MoerayError,
-    NotFound,
-    Overloaded,
-    Refused,
-    Timeout,
-    Unauthenticated,
-    Unavailable,
-)
-from moeray.results import (
-    ActorStatus,
-    Generation,
-    LayerOutput,
-    Load,
-    Rebalance,
-    RouterStatus,
-    Status,
-    TokenLogprob,
-    ToolCall,
-)
+Each public name is imported on first use, so a process loads only the libraries that it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from moeray.client import AsyncClient, Client
+    from moeray.errors import (
+        InvalidRequest,
+        MoerayError,
+        NotFound,
+        Overloaded,
+        Refused,
+        Timeout,
+        Unauthenticated,
+        Unavailable,
+    )
+    from moeray.results import (
+        ActorStatus,
+        Generation,
+        LayerOutput,
+        Load,
+        Rebalance,
+        RouterStatus,
+        Status,
+        TokenLogprob,
+        ToolCall,
+    )
 
 __all__ = [
     "ActorStatus",
@@ -44,3 +51,17 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
 ]
+
+_MODULES = "errors", "results", "client"  # the lightest first
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for module in (import_module(f"{__name__}.{each}") for each in _MODULES):
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -6,30 +6,30 @@ from pathlib import Path
 
 from moeray.checkpoint.pinned import CheckpointChanged, PinnedCheckpoint
 from moeray.checkpoint.tensors import ServedCheckpoint
+from moeray.engine.cache.pages import PageAllocator
+from moeray.engine.cache.sizing import cache_bytes
+from moeray.engine.engine import Engine
+from moeray.engine.scheduler import Scheduler
 from moeray.kernels.interface import AnyBackend
 from moeray.machine import GIB, release_freed_memory
-from router_service.api.admin import Admin, Pool
-from router_service.api.admission import Admission
-from router_service.api.grammars import Grammars
-from router_service.api.preparer import Preparer, read_sampling_defaults
-from router_service.api.service import Service
-from router_service.api.tokenizer import Tokenizer
-from router_service.dispatch.directory import Directory
+from moeray.model.decoder import Decoder
+from moeray.model.moe import Mixer
+from moeray.model.overlap import Overlap
+from moeray.model.warm_up import Echo, warm_up, warm_up_mixer
+from moeray.model.weights import load_blocks, load_weights
+from moeray.text.grammars import Grammars
+from moeray.text.input_processor import Preparer, read_sampling_defaults
+from moeray.text.tokenizer import Tokenizer
 from router_service.dispatch.dispatcher import Dispatcher
-from router_service.engine.engine import Engine
-from router_service.engine.mixing import Mixing
-from router_service.engine.pages import PageAllocator
-from router_service.engine.scheduler import Scheduler
-from router_service.engine.sizing import cache_bytes
+from router_service.dispatch.routing_table import Directory
 from router_service.metrics.pool import PoolMetrics
 from router_service.metrics.registry import Registry
 from router_service.metrics.requests import RequestMetrics
-from router_service.model.decoder import Decoder
-from router_service.model.mixer import Mixer
-from router_service.model.overlap import Overlap
-from router_service.model.warm_up import Echo, warm_up, warm_up_mixer
-from router_service.model.weights import load_blocks, load_weights
-from router_service.plan import Plan
+from router_service.planning.plan import Plan
+from router_service.router import Admin, Pool
+from router_service.service.admission import Admission
+from router_service.service.generation import Service
+from router_service.service.layer_batcher import Mixing
 from router_service.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from expert_actors.table import PoolSettings
 from moeray.errors import StartupError
-from moeray.spec import DType, Quantize
+from moeray.model.spec import DType, Quantize
 from moeray.validation import describe
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from moeray.errors import StartupError
-from router_service.api.request import MAX_MESSAGE_BYTES
+from moeray.text.request import MAX_MESSAGE_BYTES
 from router_service.api.servicers import SERVICERS
 from router_service.settings import load_cluster_settings
 from tests.support.requirements import require_programs

@@ -41,7 +41,7 @@ def tests_pass():
     workers = ["-n", str(min(usable_cores(), 8))] if find_spec("xdist") else []
     others = ["--ignore", "tests/served", "--ignore", "tests/kernels/test_gpu_binaries.py"]
     if not REAL:  # the interpreter would take ten minutes over them
-        others += ["--ignore", "tests/router_service/test_families.py"]
+        others += ["--ignore", "tests/model/test_families.py"]
     runs = [
         start_tests("-m", "triton", *workers, *others),
         start_tests("tests/served/test_gpu.py"),

@@ -10,9 +10,9 @@ import triton.testing
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
-from moeray.formats import ExpertWeights, Weight
 from moeray.kernels.choose import gpu_backend
-from moeray.spec import Arithmetic, GateSpec
+from moeray.model.spec import Arithmetic, GateSpec
+from moeray.quant.formats import ExpertWeights, Weight
 from tests.support.specs import published_spec
 
 REAL = torch.cuda.is_available()

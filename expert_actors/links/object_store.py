@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
 from expert_actors.links.interface import Batch, LinkError, Reply, ResourceError
-from expert_actors.shard import Shard
+from moeray.experts.shard import Shard
 from moeray.kernels.interface import Groups, Indices, Rows
 
 # Ray sends smaller values inside the call, where a `put` would only add a round trip.

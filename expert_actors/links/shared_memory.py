@@ -17,11 +17,11 @@ from functools import lru_cache
 import numpy as np
 
 from expert_actors.links.interface import Batch, LinkError, Reply, ResourceError
-from expert_actors.shard import Shard
+from moeray.experts.shard import Shard
 from moeray.kernels.devices import element_type
 from moeray.kernels.interface import AnyBackend, Groups, Rows
 from moeray.machine import never_preempt
-from moeray.spec import ExpertSpec
+from moeray.model.spec import ExpertSpec
 
 logger = logging.getLogger(__name__)
 

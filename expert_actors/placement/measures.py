@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 Placement = NDArray[np.bool_]  # [holders, layers, experts], so none can hold an expert twice
-Experts = NDArray[np.bool_]  # [layers, experts], a set of them
 Loads = NDArray[np.float64]  # [layers, experts], tokens routed to each
 
 

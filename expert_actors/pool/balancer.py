@@ -12,10 +12,10 @@ from expert_actors.background import gently
 from expert_actors.placement.cover import cover
 from expert_actors.placement.measures import Holder, Loads, Placement, count_moves, imbalance
 from expert_actors.placement.planner import plan
+from expert_actors.pool.actor_manager import Roster
 from expert_actors.pool.capacity import Capacity, Location, Seat
 from expert_actors.pool.mover import Mover
 from expert_actors.pool.policy import History, is_worth_moving
-from expert_actors.pool.roster import Roster
 from expert_actors.table import PoolSettings
 from moeray.errors import StartupError
 from moeray.results import Rebalance

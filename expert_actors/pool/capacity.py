@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from expert_actors.placement.measures import Holder, has_room
 from expert_actors.pool.hiring import Place
-from expert_actors.table import Host, Offer, PoolSettings, ServedModel
+from expert_actors.table import Host, Offer, PoolSettings
+from moeray.checkpoint.served_model import ServedModel
 from moeray.machine import GIB
 
 _SHARE_OF_DEVICE = 0.8  # by default, what may be filled of a node's memory or of a GPU's

@@ -6,10 +6,11 @@ import ray
 
 from expert_actors.nodes import ON_HEAD
 from expert_actors.pinning import open_checkpoint, release_checkpoint
-from expert_actors.pool.ledger import Ledger
-from expert_actors.pool.roster import running_actors
+from expert_actors.pool.actor_manager import running_actors
+from expert_actors.pool.state import Ledger
 from expert_actors.pool.supervisor import Supervisor
-from expert_actors.table import SUPERVISOR_NAME, PoolSettings, ServedModel
+from expert_actors.table import SUPERVISOR_NAME, PoolSettings
+from moeray.checkpoint.served_model import ServedModel
 
 
 class PoolOwner:

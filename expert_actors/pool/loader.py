@@ -6,11 +6,11 @@ import secrets
 import numpy as np
 from ray.exceptions import ActorUnavailableError, RayTaskError
 
-from expert_actors.placement.measures import Experts
+from expert_actors.pool.actor_manager import PULSE_SECONDS, Actor, Roster
 from expert_actors.pool.futures import as_future
-from expert_actors.pool.ledger import Ledger
-from expert_actors.pool.roster import PULSE_SECONDS, Actor, Roster
+from expert_actors.pool.state import Ledger
 from moeray.errors import MoerayError
+from moeray.experts.address import ExpertMask
 
 _LEAST_PATIENCE_SECONDS = 15.0  # a GPU's actor may first wait for memory
 
@@ -22,7 +22,7 @@ class Loader:
         self._roster = roster
         self._patience = max(failover_timeout, _LEAST_PATIENCE_SECONDS)
 
-    async def load(self, store: str, experts: Experts, urgent: bool) -> None:
+    async def load(self, store: str, experts: ExpertMask, urgent: bool) -> None:
         """The store's actors share the reading. If this fails or is cancelled, they all stop."""
         if not (answering := self._roster.answering(store)):
             raise ActorUnavailableError("No actor of the store answers.", None)

@@ -11,14 +11,14 @@ import numpy as np
 import ray
 from ray.exceptions import RayError
 
-from expert_actors.placement.measures import Experts
-from expert_actors.pool.bulletin import Bulletin
+from expert_actors.pool.actor_manager import Actor, Roster
 from expert_actors.pool.capacity import Capacity
 from expert_actors.pool.futures import together
-from expert_actors.pool.ledger import Ledger
 from expert_actors.pool.loader import Loader
-from expert_actors.pool.roster import Actor, Roster
+from expert_actors.pool.publisher import Bulletin
+from expert_actors.pool.state import Ledger
 from expert_actors.table import PoolFacts, PoolTable
+from moeray.experts.address import ExpertMask
 from moeray.machine import GIB
 
 _WAVE_LAYERS = 4  # a store has both its old and its new experts for this many layers at a time
@@ -35,21 +35,21 @@ class Mover:
         self._ledger = ledger
         self._roster = roster
         self._capacity = capacity
-        self.nothing: Experts = np.zeros(capacity.model.spec.grid, np.bool_)
+        self.nothing: ExpertMask = np.zeros(capacity.model.spec.grid, np.bool_)
         # What each actor is known to serve, and on how many threads.
         self._told = {n: (self.contents(seat.store), 0) for n, seat in ledger.seats.items()}
         self._untidy = set(ledger.contents)  # stores that may have more than their contents
         self._published: object = None
 
-    def contents(self, store: str) -> Experts:
+    def contents(self, store: str) -> ExpertMask:
         return self._ledger.contents.get(store, self.nothing)
 
-    def missing(self) -> Experts:
+    def missing(self) -> ExpertMask:
         """The experts that no actor which answers has."""
         present = [self.contents(seat.store) for seat in self._roster.seats("ready", "draining")]
         return np.asarray(~np.any([self.nothing, *present], axis=0))
 
-    async def move(self, target: Mapping[str, Experts], urgent: bool) -> None:
+    async def move(self, target: Mapping[str, ExpertMask], urgent: bool) -> None:
         """Bring each store in `target` to those contents. What each wave loads is kept."""
         changes = [self.nothing, *(experts != self.contents(s) for s, experts in target.items())]
         layers = np.flatnonzero(np.any(changes, axis=(0, 2)))
@@ -126,7 +126,7 @@ class Mover:
             for actor in actors:
                 ray.kill(actor.handle)
 
-    def _urgent_wave_layers(self, changes: list[Experts]) -> int:
+    def _urgent_wave_layers(self, changes: list[ExpertMask]) -> int:
         """The first load is one wave, because routers begin with the first table."""
         if not self._ledger.version:
             return len(self.nothing)
@@ -134,7 +134,7 @@ class Mover:
         layer_bytes = experts_in_a_layer * self._capacity.model.expert_bytes
         return max(1, _REPAIR_WAVE_BYTES // layer_bytes)
 
-    def _served(self, actor: Actor) -> Experts:
+    def _served(self, actor: Actor) -> ExpertMask:
         if actor.seat is None or actor.state == "late" or actor.id not in self._told:
             return self.nothing
         return self._told[actor.id][0] & self.contents(actor.seat.store)

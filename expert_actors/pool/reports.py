@@ -9,7 +9,7 @@ from operator import add
 import numpy as np
 from numpy.typing import NDArray
 
-from expert_actors.pool.bulletin import ABSENT_SECONDS
+from expert_actors.pool.publisher import ABSENT_SECONDS
 from expert_actors.table import PoolTable
 from moeray.results import Load, RouterStatus
 

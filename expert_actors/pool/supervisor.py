@@ -13,15 +13,16 @@ from ray.exceptions import RayActorError, RayError
 
 from expert_actors.failures import explain, is_foreseen
 from expert_actors.placement.measures import Loads
+from expert_actors.pool.actor_manager import Actor, Roster, back_off
 from expert_actors.pool.balancer import Balancer
 from expert_actors.pool.capacity import Capacity
 from expert_actors.pool.hiring import require_same_bits
-from expert_actors.pool.ledger import Ledger
 from expert_actors.pool.mover import Mover
 from expert_actors.pool.reports import News, Report, Reports
-from expert_actors.pool.roster import Actor, Roster, back_off
 from expert_actors.pool.scaler import Scaler
-from expert_actors.table import PoolSettings, ServedModel
+from expert_actors.pool.state import Ledger
+from expert_actors.table import PoolSettings
+from moeray.checkpoint.served_model import ServedModel
 from moeray.errors import MoerayError, NotFound, Refused
 from moeray.results import Rebalance
 

@@ -13,7 +13,7 @@ from moeray.checkpoint.files import LAYER_TYPE, QUANTISATION_FILES, read_json, r
 from moeray.checkpoint.rope import merge_rope_scaling
 from moeray.checkpoint.saved_layer import read_layer_spec
 from moeray.errors import StartupError
-from moeray.spec import FP8_BLOCK, Format, ModelSpec
+from moeray.model.spec import FP8_BLOCK, Format, ModelSpec
 
 # What each method's settings must be, where they are given.
 _QUANTISATIONS: dict[Format, dict[str, list[Any]]] = {

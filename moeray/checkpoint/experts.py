@@ -8,8 +8,8 @@ from moeray.checkpoint.projections import Scope
 from moeray.checkpoint.saved_layer import read_network
 from moeray.checkpoint.tensors import Checkpoint
 from moeray.errors import StartupError
-from moeray.formats import ExpertWeights, Weight
-from moeray.spec import MXFP4_BLOCK, ExpertSpec, ModelSpec
+from moeray.model.spec import MXFP4_BLOCK, ExpertSpec, ModelSpec
+from moeray.quant.formats import ExpertWeights, Weight
 
 _BYTES = (torch.uint8,)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from moeray.checkpoint.rope import Config, max_positions, plain_rope, read_rope, yarn_temperature
 from moeray.errors import StartupError
-from moeray.spec import Activation, AttentionSpec, ExpertSpec, GateSpec, LatentSpec, ModelSpec
+from moeray.model.spec import Activation, AttentionSpec, ExpertSpec, GateSpec, LatentSpec, ModelSpec
 
 
 def mimo_v2_flash(config: Config) -> ModelSpec:

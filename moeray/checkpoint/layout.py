@@ -9,8 +9,8 @@ from moeray.checkpoint.experts import moe_block, read_expert
 from moeray.checkpoint.projections import Scope
 from moeray.checkpoint.saved_layer import read_network, shared_spec
 from moeray.checkpoint.tensors import Checkpoint
-from moeray.formats import ExpertWeights, Weight
-from moeray.spec import AttentionSpec, LatentSpec, ModelSpec
+from moeray.model.spec import AttentionSpec, LatentSpec, ModelSpec
+from moeray.quant.formats import ExpertWeights, Weight
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from moeray.checkpoint.tensors import FLOATS, Checkpoint
 from moeray.errors import StartupError
-from moeray.formats import ExpertWeights, Weight
-from moeray.spec import FP8_BLOCK, AttentionSpec
+from moeray.model.spec import FP8_BLOCK, AttentionSpec
+from moeray.quant.formats import ExpertWeights, Weight
 
 _E4M3 = (torch.float8_e4m3fn,)
 _MIMO_WIDTHS = 192, 128

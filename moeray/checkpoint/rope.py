@@ -8,7 +8,7 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from moeray.errors import StartupError
-from moeray.spec import RopeSpec
+from moeray.model.spec import RopeSpec
 
 Config = Any  # a transformers config, whose attributes depend on the family
 

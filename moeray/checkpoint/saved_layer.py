@@ -27,8 +27,7 @@ from torch import Tensor
 from moeray.checkpoint.files import LAYER_TYPE, read_json
 from moeray.checkpoint.projections import Scope
 from moeray.errors import StartupError
-from moeray.formats import ExpertWeights, Weight
-from moeray.spec import (
+from moeray.model.spec import (
     Activation,
     ActivationKind,
     DType,
@@ -37,6 +36,7 @@ from moeray.spec import (
     ModelSpec,
     SavedLayer,
 )
+from moeray.quant.formats import ExpertWeights, Weight
 from moeray.validation import describe
 
 FORMAT_VERSION = 1

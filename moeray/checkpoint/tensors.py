@@ -13,7 +13,7 @@ from torch import Tensor
 from moeray.checkpoint.files import ModelFiles, read_index, sole_file
 from moeray.checkpoint.pinned import PinnedCheckpoint
 from moeray.errors import StartupError
-from moeray.spec import SavedLayer
+from moeray.model.spec import SavedLayer
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 _HEADER_TYPES = {

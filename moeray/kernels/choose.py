@@ -5,7 +5,7 @@ import torch
 from moeray.kernels.interface import AnyBackend
 from moeray.kernels.replays import Replays
 from moeray.machine import available_memory, total_memory
-from moeray.spec import Arithmetic
+from moeray.model.spec import Arithmetic
 
 
 def cpu_backend(arithmetic: Arithmetic, threads: int) -> AnyBackend:

@@ -16,9 +16,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moeray.formats import ExpertWeights, Weight
 from moeray.kernels.devices import Device
-from moeray.spec import Activation, AttentionSpec, ExpertSpec, GateSpec
+from moeray.model.spec import Activation, AttentionSpec, ExpertSpec, GateSpec
+from moeray.quant.formats import ExpertWeights, Weight
 
 PAGE_TOKENS = 64
 NO_WINDOW = 1 << 30

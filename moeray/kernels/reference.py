@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moeray.formats import (
+from moeray.kernels.devices import Device, as_array, as_tensor
+from moeray.kernels.interface import PAGE_TOKENS, Groups, Indices, Paging, Rows, SpanNorm
+from moeray.kernels.routing import route
+from moeray.kernels.slots import PlainSlots
+from moeray.model.spec import INT8_BLOCK, Activation, AttentionSpec, ExpertSpec, GateSpec
+from moeray.quant.formats import (
     INT8_LEAST_STEP,
     INT8_MAX,
     INT8_SIGNS,
@@ -17,11 +22,6 @@ from moeray.formats import (
     ExpertWeights,
     Weight,
 )
-from moeray.kernels.devices import Device, as_array, as_tensor
-from moeray.kernels.interface import PAGE_TOKENS, Groups, Indices, Paging, Rows, SpanNorm
-from moeray.kernels.routing import route
-from moeray.kernels.slots import PlainSlots
-from moeray.spec import INT8_BLOCK, Activation, AttentionSpec, ExpertSpec, GateSpec
 
 Matrix = Callable[[Tensor], Tensor]
 Gate = tuple[GateSpec, Tensor, Tensor]  # with its weight and its bias

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moeray.spec import GateSpec
+from moeray.model.spec import GateSpec
 
 
 def scores_of(logits: Tensor, spec: GateSpec) -> Tensor:

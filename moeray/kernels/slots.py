@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moeray.formats import ExpertWeights, Weight, int8_width
-from moeray.spec import FP8_BLOCK, MXFP4_BLOCK, ExpertSpec, Format
+from moeray.model.spec import FP8_BLOCK, MXFP4_BLOCK, ExpertSpec, Format
+from moeray.quant.formats import ExpertWeights, Weight, int8_width
 
 ALIGNMENT = 64  # of every tensor that torch allocates, and of each part of a slot
 

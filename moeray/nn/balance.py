@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moeray.kernels.routing import scores_of
-from moeray.spec import GateSpec
+from moeray.model.spec import GateSpec
 
 
 @dataclass(frozen=True)

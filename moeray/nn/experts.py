@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from moeray.kernels.grouping import group_assignments
-from moeray.spec import ActivationKind, ExpertSpec
+from moeray.model.spec import ActivationKind, ExpertSpec
 
 _aten: Any = torch.ops.aten
 

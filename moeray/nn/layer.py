@@ -12,9 +12,9 @@ from torch.nn import functional
 from moeray.checkpoint import saved_layer
 from moeray.checkpoint.tensors import Checkpoint
 from moeray.kernels.routing import route
+from moeray.model.spec import ActivationKind
 from moeray.nn.balance import Routing
 from moeray.nn.experts import Experts
-from moeray.spec import ActivationKind
 
 
 class MoE(nn.Module):

@@ -1,1 +1,1 @@
-"""gRPC and HTTP, as thin translations onto one request type and one service."""
+"""The protocols: gRPC, and HTTP with OpenAI's routes. They only translate."""

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from moeray.text.request import MAX_REQUEST_BYTES
 from router_service.api.openai.errors import error_body
-from router_service.api.request import MAX_REQUEST_BYTES
 
 STALL_SECONDS = 20.0
 MAX_WAITING_CONNECTIONS = 1024

@@ -14,13 +14,10 @@ import grpc
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
-from moeray import wire
+from moeray.client import wire
 from moeray.errors import InvalidRequest, MoerayError, NotFound, presentable
 from moeray.results import Generation, LayerOutput
-from moeray.v1 import admin_pb2
-from moeray.v1 import inference_pb2 as pb
-from router_service.api.access import Access
-from router_service.api.request import (
+from moeray.text.request import (
     MAX_ANSWERS,
     MAX_MESSAGES,
     MAX_VALUES,
@@ -28,12 +25,15 @@ from router_service.api.request import (
     check_size,
     validating,
 )
-from router_service.api.request_log import RequestRecord, log_request, request_id
+from moeray.v1 import admin_pb2
+from moeray.v1 import inference_pb2 as pb
+from router_service.api.access import Access
 from router_service.api.servicers import Unparsed
 from router_service.api.writing import write_piece, write_whole
+from router_service.service.request_log import RequestRecord, log_request, request_id
 
 if TYPE_CHECKING:  # the launcher imports this module, and has no use for torch
-    from router_service.api.admin import Admin
+    from router_service.router import Admin
 
 Encoded = TypeVar("Encoded")
 

@@ -20,9 +20,9 @@ from starlette.types import Receive, Scope, Send
 
 from moeray.errors import MoerayError, NotFound, Unavailable, presentable
 from moeray.results import Generation
+from moeray.text.json_text import without_half_characters
+from moeray.text.request import GenerationRequest, check_size, validating
 from router_service.api.access import Access
-from router_service.api.admin import Admin
-from router_service.api.json_text import without_half_characters
 from router_service.api.middleware import LogRequests, RefuseWebPages
 from router_service.api.openai.body import Json, StreamOptions, Strict
 from router_service.api.openai.chat import ChatBody
@@ -35,9 +35,9 @@ from router_service.api.openai.writers import (
     Writer,
     read_prompt_texts,
 )
-from router_service.api.request import GenerationRequest, check_size, validating
-from router_service.api.request_log import CLIENT_LEFT, RequestRecord
 from router_service.api.writing import write_piece, write_whole
+from router_service.router import Admin
+from router_service.service.request_log import CLIENT_LEFT, RequestRecord
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 

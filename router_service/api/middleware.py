@@ -10,8 +10,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from router_service.api.openai.errors import error_response
-from router_service.api.request_log import CLIENT_LEFT, RequestRecord, log_request, request_id
 from router_service.metrics.requests import RequestMetrics
+from router_service.service.request_log import CLIENT_LEFT, RequestRecord, log_request, request_id
 from router_service.settings import Settings
 
 # No page on the internet can have such a name.

@@ -11,8 +11,8 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from moeray.errors import InvalidRequest
+from moeray.text.request import check_size
 from moeray.v1 import admin_pb2, inference_pb2
-from router_service.api.request import check_size
 
 SERVICERS = [
     f"{__name__}.add_services",

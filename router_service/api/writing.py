@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from moeray.results import Generation
-from router_service.api.whole_answers import WholeAnswers
+from router_service.service.whole_answers import WholeAnswers
 
 Encoded = TypeVar("Encoded")
 

@@ -23,7 +23,7 @@ from moeray import (
     Unauthenticated,
     Unavailable,
 )
-from moeray.options import Prompt
+from moeray.client.options import Prompt
 from router_service.cli.batch_lines import Line
 from router_service.cli.terminal import remark, remarks
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from moeray import InvalidRequest
-from moeray.options import Options, Prompt, without_half_characters
+from moeray.client.options import Options, Prompt, without_half_characters
+from moeray.text.request import GenerationRequest, validating
 from router_service.api.openai.chat import ChatBody
 from router_service.api.openai.completions import CompletionBody
-from router_service.api.request import GenerationRequest, validating
 
 Json = dict[str, Any]
 

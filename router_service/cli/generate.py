@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from moeray import Client, Generation, InvalidRequest, MoerayError, Status
-from moeray.options import Prompt
+from moeray.client.options import Prompt
 from router_service.cli.batch import read_lines, run_batch
 from router_service.cli.connection import Elsewhere, Model, Seed, Temperature, connected
 from router_service.cli.load_view import actor_table, count_load, heat_map

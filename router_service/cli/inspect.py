@@ -9,7 +9,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from moeray.checkpoint.hub import HubError
 from moeray.errors import StartupError
-from moeray.spec import DType, Quantize
+from moeray.model.spec import DType, Quantize
 from router_service.cli.status import AsJson
 from router_service.cli.terminal import printable
 from router_service.settings import load_settings
@@ -34,7 +34,7 @@ def inspect(
         budget = TypeAdapter(ByteSize).validate_python(actor_memory)
     except ValidationError:
         raise typer.BadParameter("--actor-memory must be a size such as 80GB or 24GiB.") from None
-    from router_service.launch.needs import assess  # loads torch
+    from router_service.planning.needs import assess  # loads torch
 
     settings = load_settings(
         {"model": model, "revision": revision, "dtype": dtype, "quantize": quantize}

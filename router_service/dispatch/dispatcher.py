@@ -16,9 +16,9 @@ from expert_actors.table import Member
 from moeray.errors import Unavailable
 from moeray.kernels.grouping import Grouping, group_assignments, work_of
 from moeray.kernels.interface import Groups, Indices, Rows
-from router_service.dispatch.accounts import Accounts
-from router_service.dispatch.directory import Directory
+from router_service.dispatch.hop_stats import Accounts
 from router_service.dispatch.peer import Peer
+from router_service.dispatch.routing_table import Directory
 from router_service.metrics.pool import PoolMetrics
 
 logger = logging.getLogger(__name__)

@@ -18,11 +18,11 @@ from moeray.checkpoint.hub import HubError
 from moeray.checkpoint.pinned import CheckpointChanged
 from moeray.errors import MoerayError, StartupError
 from router_service.api.servicers import SERVICERS
-from router_service.deployment import build_application
+from router_service.launch.deployment import build_application
 from router_service.launch.ports import Ports
 from router_service.launch.ray_runtime import serve_variables
 from router_service.launch.ray_workarounds import CONTROLLER_VARIABLE
-from router_service.plan import Devices, Plan
+from router_service.planning.plan import Devices, Plan
 from router_service.settings import Settings
 
 _NAME = "moeray"

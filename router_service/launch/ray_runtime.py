@@ -18,7 +18,7 @@ from platformdirs import user_cache_dir
 
 from moeray.errors import MoerayError, StartupError
 from moeray.machine import total_memory
-from router_service.api.request import MAX_MESSAGE_BYTES
+from moeray.text.request import MAX_MESSAGE_BYTES
 from router_service.launch.children import killing_new_descendants
 from router_service.launch.logs import FOLDER_VARIABLE, PIPE_VARIABLE, relayed_to_stderr
 from router_service.launch.ports import Ports

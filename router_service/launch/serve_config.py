@@ -19,10 +19,10 @@ from expert_actors.nodes import HEAD, ON_HEAD, live_nodes
 from expert_actors.pool.lifetime import PoolOwner
 from moeray.errors import MoerayError, StartupError
 from router_service.api.access import secured
-from router_service.deployment import build_application, router_place
 from router_service.launch.application import count_devices
+from router_service.launch.deployment import build_application, router_place
 from router_service.launch.worker_setup import worker_variables
-from router_service.plan import Plan
+from router_service.planning.plan import Plan
 from router_service.settings import ClusterSettings, Settings, load_cluster_settings
 
 _NODE_WAIT_SECONDS = 1800  # a new cloud machine has to boot and install torch
@@ -93,6 +93,6 @@ def _choose_nodes(settings: ClusterSettings) -> tuple[dict[str, Any], bool]:
 
 
 def _plan(settings: ClusterSettings) -> Plan:
-    from router_service.launch.preflight import plan_server
+    from router_service.planning.preflight import plan_server
 
     return plan_server(settings, count_devices)

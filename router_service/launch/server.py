@@ -15,7 +15,6 @@ import psutil
 from moeray import Client
 from moeray.errors import MoerayError, StartupError
 from router_service.api.access import secured
-from router_service.launch.budgets import require_memory_to_start
 from router_service.launch.children import reap_children
 from router_service.launch.logs import configure_logging
 from router_service.launch.ports import Ports, check_listeners, hold_ports
@@ -28,7 +27,8 @@ from router_service.launch.signals import (
     tell_workers_of_stop,
 )
 from router_service.launch.worker_setup import collect_garbage_rarely
-from router_service.plan import Devices, Plan
+from router_service.planning.budgets import require_memory_to_start
+from router_service.planning.plan import Devices, Plan
 from router_service.settings import Settings
 
 
@@ -118,7 +118,7 @@ def _planning(settings: Settings) -> Iterator[Callable[[Devices], Plan]]:
 
 def _plan(settings: Settings, parent: Connection) -> None:
     ignore_stop_signals()  # the parent decides
-    from router_service.launch.preflight import plan_server
+    from router_service.planning.preflight import plan_server
 
     try:
         parent.send(plan_server(settings, parent.recv))

@@ -16,12 +16,14 @@ from expert_actors.pool.hiring import (
     is_crowded,
     require_same_bits,
 )
-from expert_actors.table import Host, Offer, ServedModel, StoreAddress
+from expert_actors.table import Host, Offer
+from moeray.checkpoint.served_model import ServedModel
 from moeray.errors import StartupError
+from moeray.experts.address import StoreAddress
 from moeray.kernels.devices import Device
 from moeray.machine import GIB
-from moeray.spec import Arithmetic
-from router_service.launch.budgets import cache_on_gpu, gpu_allowance
+from moeray.model.spec import Arithmetic
+from router_service.planning.budgets import cache_on_gpu, gpu_allowance
 from router_service.settings import Settings
 from tests.support.specs import published_spec
 

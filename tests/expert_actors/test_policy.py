@@ -6,8 +6,10 @@ import pytest
 from expert_actors.pool.capacity import Capacity, Seat
 from expert_actors.pool.hiring import Place
 from expert_actors.pool.policy import History, autoscale, is_worth_moving
-from expert_actors.table import Host, Offer, ServedModel, StoreAddress
-from moeray.spec import Arithmetic
+from expert_actors.table import Host, Offer
+from moeray.checkpoint.served_model import ServedModel
+from moeray.experts.address import StoreAddress
+from moeray.model.spec import Arithmetic
 from router_service.settings import Settings
 
 GIB = 1 << 30

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from expert_actors.pool.actor_manager import PULSE_SECONDS, Actor, Roster
 from expert_actors.pool.hiring import Place
-from expert_actors.pool.ledger import Ledger
 from expert_actors.pool.repair import RepairProgress
-from expert_actors.pool.roster import PULSE_SECONDS, Actor, Roster
+from expert_actors.pool.state import Ledger
 from expert_actors.progress import Progress
 from expert_actors.table import Heartbeat
 from moeray import MoerayError

@@ -17,12 +17,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moeray.formats import Weight
 from moeray.kernels.devices import Device
 from moeray.kernels.interface import SpanNorm
 from moeray.kernels.triton.backend import Target, TritonBackend
 from moeray.kernels.triton.interpreter import OPTIONS
 from moeray.kernels.triton.tiles import HEIGHTS
+from moeray.quant.formats import Weight
 from tests.support.specs import published_spec
 
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from moeray.kernels.interface import PAGE_TOKENS, Paging
 from moeray.kernels.reference import ReferenceBackend
-from moeray.spec import AttentionSpec, LatentSpec, RopeSpec
+from moeray.model.spec import AttentionSpec, LatentSpec, RopeSpec
 from tests.support.backends import (
     BACKENDS,
     BF16_STEP,

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from moeray.formats import INT8_SIGNS
 from moeray.kernels.cpu.int8 import quantise_expert
+from moeray.quant.formats import INT8_SIGNS
 from tests.support.backends import BACKENDS, TRITON, cases
 from tests.support.products import linear, mix, random_layer
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from moeray.formats import ExpertWeights, Weight
 from moeray.kernels.reference import ReferenceBackend
-from moeray.spec import ExpertSpec
+from moeray.model.spec import ExpertSpec
+from moeray.quant.formats import ExpertWeights, Weight
 from tests.support.backends import BACKENDS, BF16_STEP, blank, cases, every_path, exact, tuned
 from tests.support.products import linear, mix, new_bank, random_layer
 from tests.support.quantise import E2M1, E4M3

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from moeray.formats import Weight
 from moeray.kernels.devices import as_tensor
 from moeray.kernels.interface import SpanNorm
-from moeray.spec import GateSpec
+from moeray.model.spec import GateSpec
+from moeray.quant.formats import Weight
 from tests.support.backends import BACKENDS, TRITON, blank, cases, tuned
 
 RULES = {

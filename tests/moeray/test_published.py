@@ -6,7 +6,7 @@ import pytest
 
 from moeray.checkpoint.tensors import Checkpoint
 from moeray.errors import StartupError
-from moeray.spec import Activation, GateSpec
+from moeray.model.spec import Activation, GateSpec
 from tests.support.specs import published_spec
 
 

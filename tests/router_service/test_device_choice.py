@@ -7,9 +7,9 @@ import pytest
 
 from moeray.errors import StartupError
 from moeray.machine import GIB
-from router_service.launch import devices
-from router_service.launch.model import describe_model
-from router_service.plan import Devices
+from router_service.planning import devices
+from router_service.planning.model import describe_model
+from router_service.planning.plan import Devices
 from router_service.settings import Settings
 
 GRANITE = Path(__file__).parents[1] / "support/configs/granitemoe.json"

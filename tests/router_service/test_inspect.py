@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from moeray.checkpoint.files import ModelFiles, read_json_if_any
 from moeray.errors import StartupError
 from router_service.cli.main import app
-from router_service.launch.preflight import plan_server
+from router_service.planning.preflight import plan_server
 from router_service.settings import Settings
 from tests.support.specs import write_config
 from tests.support.tiny import edit_config

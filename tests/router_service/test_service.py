@@ -12,8 +12,8 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from moeray import Generation, InvalidRequest, MoerayError, Overloaded, Timeout
-from router_service.api.request import GenerationRequest
-from router_service.api.request_log import RequestRecord
+from moeray.text.request import GenerationRequest
+from router_service.service.request_log import RequestRecord
 from tests.support.families import tiny_model
 from tests.support.local import bits, local_server
 from tests.support.tiny import oracle_logits, random_tokens, save
@@ -148,7 +148,7 @@ def test_cancelling_frees_pages_without_waiting_for_the_step(stalled):
 
 
 def test_a_client_that_stops_reading_loses_its_place(long_folder, monkeypatch):
-    monkeypatch.setattr("router_service.api.service.UNREAD_SECONDS", 0.2)
+    monkeypatch.setattr("router_service.service.generation.UNREAD_SECONDS", 0.2)
 
     async def stop_reading(server):
         unread = server.service.generate(GenerationRequest(text="a", ignore_eos=True))
@@ -263,7 +263,7 @@ def test_a_whole_response_is_its_stream_joined_and_is_kept_compactly(server):
 
 
 def test_a_whole_response_has_a_cap(server, monkeypatch):
-    monkeypatch.setattr("router_service.api.whole_answers.MAX_WHOLE_LOGPROBS", 1000)
+    monkeypatch.setattr("router_service.service.whole_answers.MAX_WHOLE_LOGPROBS", 1000)
     for certain in True, False:
         before = server.metric("generation_tokens_total")
         with pytest.raises(InvalidRequest, match="more than 1,000 logprobs"):
@@ -272,7 +272,7 @@ def test_a_whole_response_has_a_cap(server, monkeypatch):
 
 
 def test_a_client_that_reads_too_slowly_loses_its_place(server, monkeypatch):
-    monkeypatch.setattr("router_service.api.service.MAX_LOGPROBS", 20)
+    monkeypatch.setattr("router_service.service.generation.MAX_LOGPROBS", 20)
 
     async def fall_behind():
         pieces = server.service.generate(GenerationRequest(**PLAIN))

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moeray import InvalidRequest
-from moeray.options import Options
+from moeray.client.options import Options
 from router_service.api.openai.chat import ChatBody
 from router_service.api.openai.completions import CompletionBody
 from tests.support.crowd import crowd

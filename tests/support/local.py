@@ -13,24 +13,25 @@ from expert_actors.links.interface import Reply
 from expert_actors.links.shared_memory import SharedMemoryLink, listen
 from expert_actors.placement.cover import cover
 from expert_actors.placement.measures import Holder
-from expert_actors.shard import Shard, warm_up
 from expert_actors.table import Host, Member, Offer, PoolFacts, PoolTable
 from moeray import Generation
 from moeray.checkpoint.pinned import PinnedCheckpoint
+from moeray.engine.cache.pages import PageAllocator
+from moeray.engine.cache.sizing import cache_bytes, size_cache
+from moeray.engine.sampling.sampler import Sampler
+from moeray.engine.scheduler import Scheduler
+from moeray.engine.sequence import Sequence
+from moeray.engine.step import pack
+from moeray.experts.shard import Shard, warm_up
 from moeray.kernels.grouping import work_of
-from router_service.api.admin import Admin
-from router_service.api.request import GenerationRequest
-from router_service.api.service import Service
+from moeray.model.decoder import LOGIT_ROWS
+from moeray.model.spec import CacheSize
+from moeray.text.request import GenerationRequest
 from router_service.assembly import assemble
-from router_service.engine.pages import PageAllocator
-from router_service.engine.sampling import Sampler
-from router_service.engine.scheduler import Scheduler
-from router_service.engine.sequence import Sequence
-from router_service.engine.sizing import cache_bytes, size_cache
-from router_service.engine.step import pack
-from router_service.launch.model import describe_model, fix_version
-from router_service.model.decoder import LOGIT_ROWS
-from router_service.plan import CacheSize, Plan
+from router_service.planning.model import describe_model, fix_version
+from router_service.planning.plan import Plan
+from router_service.router import Admin
+from router_service.service.generation import Service
 from router_service.settings import Settings
 from tests.support.backends import BACKENDS
 

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from moeray.formats import ExpertWeights, Weight
 from moeray.kernels.devices import element_type
 from moeray.kernels.grouping import group_assignments
-from moeray.spec import Activation, ExpertSpec
+from moeray.model.spec import Activation, ExpertSpec
+from moeray.quant.formats import ExpertWeights, Weight
 from tests.support.backends import blank
 from tests.support.quantise import random_fp8, random_mxfp4
 

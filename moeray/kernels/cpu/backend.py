@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moeray.formats import ExpertWeights, Weight
 from moeray.kernels.cpu.attention import QUERY_ROWS, SPAN_PAGES, paged_attention
 from moeray.kernels.cpu.cache import Cache, rotate_and_store
 from moeray.kernels.cpu.gating import choose_experts
@@ -30,7 +29,8 @@ from moeray.kernels.devices import Device, as_array, element_type
 from moeray.kernels.interface import NO_WINDOW, PAGE_TOKENS, Groups, Indices, Paging, Rows, SpanNorm
 from moeray.kernels.jit import Array
 from moeray.kernels.replays import Work
-from moeray.spec import Activation, AttentionSpec, ExpertSpec, GateSpec, Quantize
+from moeray.model.spec import Activation, AttentionSpec, ExpertSpec, GateSpec, Quantize
+from moeray.quant.formats import ExpertWeights, Weight
 
 Gate = tuple[GateSpec, Matrix, Array]  # with the bias on its choice
 

@@ -12,7 +12,7 @@ from moeray.kernels.cpu.staging import copy_row
 from moeray.kernels.cpu.vectors import LANES, load, store
 from moeray.kernels.interface import PAGE_TOKENS
 from moeray.kernels.jit import Array, helper, share
-from moeray.spec import AttentionSpec
+from moeray.model.spec import AttentionSpec
 
 
 @dataclass(frozen=True)

@@ -18,16 +18,6 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from moeray.formats import (
-    INT8_LEAST_STEP,
-    INT8_MAX,
-    INT8_SIGNS,
-    INT8_WEIGHT_NORM,
-    ROUNDER,
-    ExpertWeights,
-    Weight,
-    int8_width,
-)
 from moeray.kernels.cpu.codegen import (
     F32,
     I1,
@@ -58,7 +48,17 @@ from moeray.kernels.cpu.vectors import (
 )
 from moeray.kernels.devices import as_array
 from moeray.kernels.jit import Array, helper, kernel
-from moeray.spec import INT8_BLOCK
+from moeray.model.spec import INT8_BLOCK
+from moeray.quant.formats import (
+    INT8_LEAST_STEP,
+    INT8_MAX,
+    INT8_SIGNS,
+    INT8_WEIGHT_NORM,
+    ROUNDER,
+    ExpertWeights,
+    Weight,
+    int8_width,
+)
 
 WEIGHT_OFFSET = 128  # a panel's bytes are this much too large, because one side must be unsigned
 _INPUT_NORM = 2**15 // INT8_WEIGHT_NORM

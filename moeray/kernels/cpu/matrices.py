@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moeray.formats import CODES, ExpertWeights, Weight, int8_width
 from moeray.kernels.cpu.arrays import zeros
 from moeray.kernels.cpu.int8 import WEIGHT_OFFSET
 from moeray.kernels.cpu.panels import (
@@ -27,7 +26,8 @@ from moeray.kernels.cpu.panels import (
 from moeray.kernels.cpu.product import GATED_COLUMNS, GELU, RELU
 from moeray.kernels.devices import element_type
 from moeray.kernels.jit import Array, kernel
-from moeray.spec import FP8_BLOCK, Activation, ExpertSpec, Format
+from moeray.model.spec import FP8_BLOCK, Activation, ExpertSpec, Format
+from moeray.quant.formats import CODES, ExpertWeights, Weight, int8_width
 
 
 @dataclass(frozen=True)

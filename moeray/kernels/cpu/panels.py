@@ -20,7 +20,6 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from moeray.formats import CODES, Code
 from moeray.kernels.cpu.codegen import (
     F32,
     I8,
@@ -35,7 +34,8 @@ from moeray.kernels.cpu.codegen import (
     pointer,
 )
 from moeray.kernels.cpu.target import Registers, has_fast_subnormals
-from moeray.spec import Format
+from moeray.model.spec import Format
+from moeray.quant.formats import CODES, Code
 
 PANEL = 64
 BANDS, BAND = 4, 16

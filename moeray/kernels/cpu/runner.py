@@ -6,7 +6,6 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import DTypeLike
 
-from moeray.formats import int8_width
 from moeray.kernels.cpu.arrays import zeros
 from moeray.kernels.cpu.calls import Calls
 from moeray.kernels.cpu.int8 import staged_bytes
@@ -19,7 +18,8 @@ from moeray.kernels.cpu.vectors import LANES
 from moeray.kernels.interface import Groups
 from moeray.kernels.jit import Array
 from moeray.kernels.replays import Replays
-from moeray.spec import FP8_BLOCK
+from moeray.model.spec import FP8_BLOCK
+from moeray.quant.formats import int8_width
 
 _MOST_REPLAYS = 4096  # of about 8 KiB each
 _ROWS_PER_THREAD = 16  # with fewer, waking a thread for a light kernel costs more than it saves

@@ -13,7 +13,6 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from moeray.formats import ROUNDER
 from moeray.kernels.cpu.codegen import (
     F32,
     I16,
@@ -30,6 +29,7 @@ from moeray.kernels.cpu.codegen import (
     pointer,
     register,
 )
+from moeray.quant.formats import ROUNDER
 
 LANES = 16
 FLOATS, WORDS, HALVES = (ir.VectorType(kind, LANES) for kind in (F32, I32, I16))

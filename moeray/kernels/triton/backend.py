@@ -9,7 +9,6 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moeray.formats import INT8_SIGNS, ExpertWeights, Weight, int8_width
 from moeray.kernels.cpu.int8 import quantise
 from moeray.kernels.cpu.rounding import platform_suffix
 from moeray.kernels.devices import Device, Gpu, as_tensor
@@ -31,7 +30,8 @@ from moeray.kernels.triton.rows import (
     weighted_sum,
 )
 from moeray.kernels.triton.tiles import HEIGHTS, block, height_for, pieces, product_tile
-from moeray.spec import INT8_BLOCK, Activation, AttentionSpec, ExpertSpec, GateSpec
+from moeray.model.spec import INT8_BLOCK, Activation, AttentionSpec, ExpertSpec, GateSpec
+from moeray.quant.formats import INT8_SIGNS, ExpertWeights, Weight, int8_width
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moeray.formats import Weight
 from moeray.kernels.devices import Device
 from moeray.kernels.interface import PAGE_TOKENS
 from moeray.kernels.slots import ALIGNMENT, PlainSlots, Projection
 from moeray.kernels.triton.tiles import Constants, attention_tile, block, rope_tile
-from moeray.spec import Activation, AttentionSpec, Format, GateSpec
+from moeray.model.spec import Activation, AttentionSpec, Format, GateSpec
+from moeray.quant.formats import Weight
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from moeray.kernels.slots import ALIGNMENT
 from moeray.kernels.triton.interpreter import dot, put, rounded
-from moeray.spec import FP8_BLOCK, MXFP4_BLOCK
+from moeray.model.spec import FP8_BLOCK, MXFP4_BLOCK
 
 _ALIGNMENT = tl.constexpr(ALIGNMENT)
 _FP8_BLOCK = tl.constexpr(FP8_BLOCK)

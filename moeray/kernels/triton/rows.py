@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from moeray.formats import INT8_LEAST_STEP, INT8_MAX, ROUNDER
 from moeray.kernels.triton.interpreter import put
-from moeray.spec import INT8_BLOCK
+from moeray.model.spec import INT8_BLOCK
+from moeray.quant.formats import INT8_LEAST_STEP, INT8_MAX, ROUNDER
 
 _INT8_BLOCK, _INT8_MAX = tl.constexpr(INT8_BLOCK), tl.constexpr(INT8_MAX)
 _INT8_STAGES = tl.constexpr(INT8_BLOCK.bit_length() - 1)
@@ -117,7 +117,7 @@ def quantise_rows(
     width: tl.tensor,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """Rotate a row and round it to int8, as `moeray.formats` says. 1 then stands for its step."""
+    """Rotate a row and round it to int8, as `moeray.quant.formats` says. 1 then stands for its step."""
     row, padded = tl.program_id(0).to(tl.int64), tl.cdiv(width, _INT8_BLOCK) * _INT8_BLOCK
     within = tl.arange(0, _INT8_BLOCK)[None, :]
     columns = tl.arange(0, BLOCKS)[:, None] * _INT8_BLOCK + within

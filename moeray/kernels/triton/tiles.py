@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from moeray.formats import CODES
-from moeray.spec import ActivationKind, AttentionSpec, Format
+from moeray.model.spec import ActivationKind, AttentionSpec, Format
+from moeray.quant.formats import CODES
 
 Constants = dict[str, Any]
 

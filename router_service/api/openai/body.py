@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from moeray.errors import InvalidRequest
+from moeray.text.request import MAX_BIASES, GenerationRequest
 from router_service.api.openai.unsupported import IN_STREAM_OPTIONS, Unsupported
-from router_service.api.request import MAX_BIASES, GenerationRequest
 
 
 def _whole(value: Any) -> Any:

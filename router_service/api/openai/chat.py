@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 from pydantic import AliasChoices, Field
 
 from moeray.errors import InvalidRequest
+from moeray.text.request import MAX_MESSAGES, MAX_TOOLS, GenerationRequest
 from router_service.api.openai.body import Body, Integer, Json, Strict
 from router_service.api.openai.unsupported import IN_A_CHAT, IN_A_MESSAGE, IN_A_TOOL
-from router_service.api.request import MAX_MESSAGES, MAX_TOOLS, GenerationRequest
 
 
 class _Part(Strict):

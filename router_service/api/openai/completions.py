@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, Field, Tag
 
+from moeray.text.request import GenerationRequest
 from router_service.api.openai.body import Body, Integer, Strings
 from router_service.api.openai.unsupported import IN_A_COMPLETION
-from router_service.api.request import GenerationRequest
 
 _Ids = Annotated[list[int], Field(fail_fast=True)]
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from moeray.results import Generation, TokenLogprob
-from router_service.api.grammars import Grammars
+from moeray.text.detokenizer import TextOffsets
+from moeray.text.grammars import Grammars
+from moeray.text.request import MAX_VALUES, GenerationRequest, Prompt
+from moeray.text.tokenizer import Tokenizer
 from router_service.api.openai.body import Json
-from router_service.api.request import MAX_VALUES, GenerationRequest, Prompt
-from router_service.api.text_stream import TextOffsets
-from router_service.api.tokenizer import Tokenizer
 
 
 class Writer(ABC):

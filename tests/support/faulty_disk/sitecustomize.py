@@ -38,7 +38,7 @@ def with_faults(read_expert):
 
 class ShardFinder:
     def find_spec(self, name, path, target=None):
-        if name != "expert_actors.shard":
+        if name != "moeray.experts.shard":
             return None
         spec = PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module

@@ -1,0 +1,317 @@
+"""Starts the actors' processes, listens for their pulse, and ends them."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
+
+from expert_actors.actor import remote_actor_class
+from expert_actors.failures import explain
+from expert_actors.nodes import devices_by_node, live_nodes
+from expert_actors.pool.capacity import Seat
+from expert_actors.pool.futures import as_future
+from expert_actors.pool.hiring import Place, cpu_place, gpu_place, is_crowded, require_same_bits
+from expert_actors.pool.state import Ledger
+from expert_actors.table import Heartbeat, Host, Member, PoolSettings, State
+from moeray.checkpoint.served_model import ServedModel
+from moeray.errors import MoerayError, StartupError
+
+logger = logging.getLogger(__name__)
+
+PULSE_SECONDS = 0.5
+_NAME_PREFIX = "expert-"
+_LATE_SECONDS = 1.0
+_DEAD_SECONDS = 10.0
+_DEAD_SECONDS_WHILE_STARTING = 60.0  # loading libraries holds the GIL, at a low priority
+_SHORT_LIFE_SECONDS = 10.0
+_LONGEST_BACK_OFF_SECONDS = 30.0
+_SHUN_SECONDS = 120.0
+_CHANCES = 3
+
+
+def back_off(failures: int) -> float:
+    """The pause before the next try: none at first, then 0.5 s, 1 s, 2 s and so on."""
+    return min(0.25 * 2.0 ** min(failures, 10), _LONGEST_BACK_OFF_SECONDS) if failures else 0.0
+
+
+@dataclass(eq=False)
+class Actor:
+    id: int
+    handle: Any
+    place: Place
+    host: Host | None = None
+    seat: Seat | None = None
+    replaces: int | None = None
+    started_at: float = 0.0
+    silence: float = 0.0
+    progress: int = 0  # as its last heartbeat gave it
+    stall: float = 0.0  # seconds for which that has not changed
+    load: asyncio.Future[None] | None = None  # its latest
+    verdict: str | None = None  # why the supervisor ends it
+    totals: tuple[int, float] | None = None  # its work and busy seconds
+    task: asyncio.Task[None] | None = None
+
+    @property
+    def state(self) -> State:
+        if self.seat is None:
+            return "starting"
+        if self.silence >= _LATE_SECONDS:
+            return "late"
+        return "draining" if self.seat.draining else "ready"
+
+    @property
+    def is_loading(self) -> bool:
+        return self.load is not None and not self.load.done()
+
+    @property
+    def label(self) -> str:
+        """Which actor it is and where, for the log."""
+        if self.host is None:
+            return f"{self.id} (on node {self.place.node[:8]})"
+        device = f", {self.seat.offer.device}" if self.seat else ""
+        return f"{self.id} (pid {self.host.pid} on {self.host.address}{device})"
+
+
+class Roster:
+    def __init__(self, model: ServedModel, settings: PoolSettings, ledger: Ledger) -> None:
+        self.actors: dict[int, Actor] = {}
+        self.setback = asyncio.Event()  # an actor has died or fallen silent
+        self.failure: MoerayError | None = None  # why the last start failed, until it is taken
+        self._model = model
+        self._settings = settings
+        self._ledger = ledger
+        self._joining = asyncio.Lock()
+        self._shunned_until: dict[str, float] = {}
+        self._unfit: set[str] = set()  # nodes where the last start failed
+        self._short_lives = self._failed_starts = 0
+        self._next_start = 0.0
+        self._unreplaced: list[int] = []  # lost actors
+        self._has_no_place = False
+
+    @property
+    def wanted(self) -> int:
+        return self._ledger.wanted_actors
+
+    def adopt(self) -> None:
+        """Take over from an earlier supervisor. Those it had not finished starting are ended."""
+        running = running_actors(self._settings.namespace)
+        self._ledger.seats = {n: seat for n, seat in self._ledger.seats.items() if n in running}
+        for number, handle in running.items():
+            self._ledger.next_id = max(self._ledger.next_id, number + 1)
+            if seat := self._ledger.seats.get(number):
+                self._follow(Actor(number, handle, seat.place, seat.host, seat))
+            else:
+                ray.kill(handle)
+
+    def in_state(self, *states: State) -> list[Actor]:
+        return [actor for actor in self.actors.values() if actor.state in states]
+
+    def answering(self, store: str | None = None) -> list[Actor]:
+        actors = self.in_state("ready", "draining")
+        return [actor for actor in actors if actor.seat and store in (None, actor.seat.store)]
+
+    def seats(self, *states: State) -> list[Seat]:
+        return [actor.seat for actor in self.in_state(*states) if actor.seat]
+
+    def staying(self) -> list[Actor]:
+        return [actor for actor in self.actors.values() if not (actor.seat and actor.seat.draining)]
+
+    def members(self) -> tuple[Member, ...]:
+        return tuple(
+            Member(a.id, a.handle, a.host, a.seat.offer if a.seat else None, a.state)
+            for a in self.actors.values()
+            if a.host
+        )
+
+    def hire(self) -> None:
+        """Start the actors that are missing."""
+        while len(self.staying()) < self.wanted:
+            if time.monotonic() < self._next_start:
+                return
+            try:
+                place = self._choose_place()
+            except StartupError as error:
+                if self._ledger.version and not self._has_no_place:
+                    logger.warning("An actor cannot be started: %s", error)
+                self.failure, self._has_no_place = error, True
+                return
+            # Ray may start actors in any order, and two small shares could spoil a GPU's large one.
+            unplaced = (a.place for a in self.actors.values() if a.host is None)
+            if any(p.node == place.node and p.gpu_share > place.gpu_share > 0 for p in unplaced):
+                return
+            number, self._ledger.next_id = self._ledger.next_id, self._ledger.next_id + 1
+            actor_class = remote_actor_class().options(
+                name=f"{_NAME_PREFIX}{number}",
+                namespace=self._settings.namespace,
+                lifetime="detached",  # it must outlive this supervisor
+                num_cpus=0,  # actors take turns on the same cores as the router
+                num_gpus=place.gpu_share,
+                label_selector={"ray.io/node-id": place.node},
+                enable_task_events=False,  # they would slow every object-store hop
+            )
+            handle = actor_class.remote(self._model, place.gpu_share > 0, self._settings.namespace)
+            replaces = self._unreplaced.pop(0) if self._unreplaced else None
+            self._follow(Actor(number, handle, place, replaces=replaces))
+        self._unreplaced, self._has_no_place = [], False
+
+    def strike_off(self, actor: Actor) -> None:
+        """Leave an actor out of the next table. Its process is the caller's to end."""
+        del self.actors[actor.id]
+        self._ledger.seats.pop(actor.id, None)
+        if actor.task and actor.task is not asyncio.current_task():
+            actor.task.cancel()
+
+    def condemn(self, number: int, verdict: str) -> None:
+        """End an actor, which is then replaced like any that died."""
+        if (actor := self.actors.get(number)) and not actor.verdict:
+            actor.verdict = verdict
+            ray.kill(actor.handle)
+
+    def misplaced(self) -> Seat | None:
+        """An actor that shares its device, though another is emptier, as after a node joins."""
+        for on_gpu in False, True:
+            seats = [seat for seat in self.seats("ready") if bool(seat.place.gpu_share) == on_gpu]
+            fit = (n for n in devices_by_node(on_gpu).items() if n[0] not in self._unfit)
+            devices = {node: count for node, count in fit if not self._shunned(node)}
+            if is_crowded(locations := [seat.location for seat in seats], devices):
+                crowds = Counter(locations)
+                return max(seats, key=lambda s: (crowds[s.location], s.place.gpu_rank or 0, s.id))
+        return None
+
+    def _choose_place(self) -> Place:
+        staying, wanted = [actor.place for actor in self.staying()], self._ledger.cpu_actors
+        if wanted is None or sum(not place.gpu_share for place in staying) < wanted:
+            nodes = devices_by_node(gpus=False) or [ray.get_runtime_context().get_node_id()]
+            return cpu_place(nodes, staying, self._shunned)
+        taken = [actor.place for actor in self.actors.values()]
+        return gpu_place(devices_by_node(gpus=True), taken, self._shunned)
+
+    def _shunned(self, node: str) -> float:
+        """Until when it is tried last, because a start failed there or an actor fell silent."""
+        until = self._shunned_until.get(node, 0.0)
+        return until if until > time.monotonic() else 0.0
+
+    def _follow(self, actor: Actor) -> None:
+        self.actors[actor.id] = actor
+        actor.task = asyncio.create_task(self._live(actor))
+
+    async def _live(self, actor: Actor) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._take_pulse(actor))
+                if actor.seat is None:
+                    await self._start(actor)
+        except* (RayError, MoerayError) as group:
+            (error, *_) = group.exceptions
+            if self._ledger.version:  # before that, the server's start fails with this error
+                logger.warning("Actor %s is lost: %s.", actor.label, _cause_of_loss(actor, error))
+            if actor.seat is None or not self._ledger.version:
+                self._start_failed(actor, error)
+            elif actor.silence:  # its node may be gone, which Ray takes longer to notice
+                self._shunned_until[actor.place.node] = time.monotonic() + _SHUN_SECONDS
+        lived = time.monotonic() - actor.started_at if actor.seat else 0.0
+        self._short_lives = self._short_lives + 1 if lived < _SHORT_LIFE_SECONDS else 0
+        self._next_start = time.monotonic() + back_off(self._short_lives)
+        if actor in self.staying():
+            self._ledger.restarts += 1
+            self._unreplaced.append(actor.id)
+        self.strike_off(actor)
+        ray.kill(actor.handle)
+        self.setback.set()
+
+    def _start_failed(self, actor: Actor, error: BaseException) -> None:
+        """A process that merely died may have been unlucky, so it gets a few more chances."""
+        self._shunned_until[actor.place.node] = time.monotonic() + _SHUN_SECONDS
+        self._unfit.add(actor.place.node)
+        self._failed_starts += 1
+        chances = _CHANCES if self._ledger.version else 1
+        if isinstance(error, RayTaskError | StartupError) or self._failed_starts >= chances:
+            self.failure = explain(error)
+
+    async def _start(self, actor: Actor) -> None:
+        actor.host = host = await actor.handle.host.remote()
+        await actor.handle.prepare.remote(urgent=not self._ledger.version)
+        async with self._joining:  # or two might each make their node's store
+            seats = self._ledger.seats.values()
+            stores = [seat.offer.store for seat in seats if seat.place == Place(host.node_id)]
+            offer = await actor.handle.join.remote(stores if self._settings.share_experts else [])
+        if not self._settings.mixed_devices:
+            require_same_bits(offer.kernels, [s.offer.kernels for s in self._ledger.seats.values()])
+        actor.seat = self._ledger.seats[actor.id] = Seat(actor.id, actor.place, host, offer)
+        self._unfit.discard(host.node_id)
+        actor.started_at, actor.silence, self._failed_starts = time.monotonic(), 0.0, 0
+        if actor.replaces is not None:
+            logger.info("Actor %s replaces actor %d.", actor.label, actor.replaces)
+
+    async def _take_pulse(self, actor: Actor) -> None:
+        """Silence is counted in waits, so a pause of this process is not held against the actor."""
+        ping = actor.handle.ping.options(max_task_retries=-1)  # a network error is only silence
+        while True:
+            pulse = as_future(ping.remote())
+            while not (await asyncio.wait([pulse], timeout=PULSE_SECONDS))[0]:
+                self._note_silence(actor)
+            self._note_heartbeat(actor, pulse.result())
+            await asyncio.sleep(PULSE_SECONDS)
+
+    def _note_silence(self, actor: Actor) -> None:
+        before = actor.state
+        actor.silence += PULSE_SECONDS
+        if actor.state != before:
+            logger.warning("Actor %s is late: silent for %g s.", actor.label, actor.silence)
+            self.setback.set()
+        if actor.seat is None and actor.silence < _DEAD_SECONDS:
+            self._ledger.repair.note_activity()  # a process cannot answer as it loads libraries
+        if actor.silence >= (_DEAD_SECONDS if actor.seat else _DEAD_SECONDS_WHILE_STARTING):
+            waits = actor.place.gpu_share and not actor.host
+            hint = ", and other work on the cluster may hold its GPU" if waits else ""
+            _give_up(actor, f"was silent for {actor.silence:g} s{hint}")
+
+    def _note_heartbeat(self, actor: Actor, heartbeat: Heartbeat) -> None:
+        if actor.state == "late":
+            logger.info("Actor %s answers again, after %g s.", actor.label, actor.silence)
+        actor.totals, actor.silence = (heartbeat.work, heartbeat.busy_seconds), 0.0
+        if heartbeat.progress != actor.progress:
+            actor.progress, actor.stall = heartbeat.progress, 0.0
+            self._ledger.repair.note_activity()
+            return
+        actor.stall += PULSE_SECONDS
+        if actor.seat is None and self._ledger.version:
+            # It may be waiting for a kernel that another actor of its node compiles.
+            stall = min(
+                a.stall for a in self.in_state("starting") if a.place.node == actor.place.node
+            )
+            if stall >= max(_DEAD_SECONDS_WHILE_STARTING, self._settings.failover_timeout):
+                _give_up(actor, f"got no further with its start for {stall:g} s")
+
+
+def _give_up(actor: Actor, fault: str) -> NoReturn:
+    actor.verdict = actor.verdict or f"it {fault}"
+    raise MoerayError(f"Actor {actor.id} {fault}.")
+
+
+def _cause_of_loss(actor: Actor, error: BaseException) -> str:
+    if actor.verdict:
+        return actor.verdict
+    if isinstance(error, OutOfMemoryError):
+        return "Ray ended it, because its node ran out of memory"
+    if isinstance(error, RayActorError):
+        return "its process ended" if actor.place.node in live_nodes() else "its node is gone"
+    reason = str(explain(error)).rstrip(".")
+    return reason if actor.seat else f"it could not start. {reason}"
+
+
+def running_actors(namespace: str) -> dict[int, Any]:
+    """The handles of a pool's actors, by id."""
+    handles = {}
+    named: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+    for name in (entry["name"] for entry in named if entry["namespace"] == namespace):
+        if name.startswith(_NAME_PREFIX):
+            with suppress(ValueError):  # it has just died
+                handles[int(name.removeprefix(_NAME_PREFIX))] = ray.get_actor(name, namespace)
+    return dict(sorted(handles.items()))

@@ -1,0 +1,38 @@
+"""A checkpoint and the way that it is computed. It is plain data, and loads no torch."""
+
+import math
+from dataclasses import dataclass
+
+from moeray.checkpoint.files import ModelFiles
+from moeray.checkpoint.version import CheckpointVersion
+from moeray.model.spec import Arithmetic, ModelSpec
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """Everything that the router and the actors must agree on."""
+
+    files: ModelFiles
+    spec: ModelSpec
+    arithmetic: Arithmetic
+    step_tokens: int = 1  # the most in a hop
+    version: CheckpointVersion | None = None  # None until a plan has the weights at hand
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.spec.experts.size(self.arithmetic.itemsize)
+
+    @property
+    def pool_bytes(self) -> int:
+        return math.prod(self.spec.grid) * self.expert_bytes
+
+    @property
+    def router_bytes(self) -> int:
+        spec, itemsize = self.spec, self.arithmetic.itemsize
+        embedding = spec.vocabulary * spec.hidden
+        matrices = (spec.router_parameters - embedding) * (1 if self.arithmetic.int8 else itemsize)
+        return matrices + embedding * itemsize
+
+    def slots(self, memory: float) -> int:
+        """How many experts of each layer fit in `memory` bytes."""
+        return max(0, int(memory / (self.expert_bytes * len(self.spec.moe_layers))))

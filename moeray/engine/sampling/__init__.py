@@ -1,0 +1,1 @@
+"""From a row of logits to a token: penalties, then a grammar's mask, then the draw."""

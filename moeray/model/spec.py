@@ -1,0 +1,250 @@
+"""A model's architecture as data. The one decoder runs whatever these describe."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+DType = Literal["bfloat16", "float32"]
+Format = Literal["plain", "fp8", "mxfp4", "int8"]  # moeray/quant/formats.py describes them
+Quantize = Literal["int8", "int8-experts"]
+ActivationKind = Literal["swiglu", "relu", "gelu"]
+
+FP8_BLOCK = 128  # outputs and inputs that share a scale
+MXFP4_BLOCK = 32  # inputs that share a scale
+INT8_BLOCK = 128  # inputs that are rotated together
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """Rotary embedding over the first `width` values of each query and key."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+
+    @property
+    def width(self) -> int:
+        return 2 * len(self.frequencies)
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """Multi-head latent attention (MLA), in which each head's key and value expand one latent.
+
+    The expansions move to the queries and the outputs. That leaves attention with a single key
+    head, of the rotated values and then the latent, and the latent is also its value.
+    """
+
+    query_rank: int | None
+    plain_width: int  # of a head's query, without its rotated values
+    value_width: int  # of a head's output
+    interleaved: bool  # the checkpoint rotates neighbours, not halves
+    epsilon: float = 1e-6
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One layer's attention."""
+
+    heads: int
+    kv_heads: int
+    key_width: int
+    value_width: int
+    scale: float
+    rope: RopeSpec
+    window: int | None = None  # how many positions a query sees, counting its own
+    bias: bool = False
+    output_bias: bool = False
+    sinks: bool = False  # each head has one more logit, which enters only the denominator
+    value_scale: float = 1.0
+    qk_norm: Literal["head", "whole"] | None = None
+    latent: LatentSpec | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} key heads")
+        if not 0 < self.rope.width <= self.key_width:
+            raise ValueError(f"heads of width {self.key_width} cannot be rotated in pairs")
+        if self.window is not None and self.window < 1:
+            raise ValueError(f"a window cannot have {self.window} positions")
+
+    @property
+    def stored_value_width(self) -> int:
+        return 0 if self.latent else self.value_width
+
+    @property
+    def kv_width(self) -> int:
+        """The values that one token adds to the cache."""
+        return self.kv_heads * (self.key_width + self.stored_value_width)
+
+    @property
+    def qkv_width(self) -> int:
+        return self.heads * self.key_width + self.kv_width
+
+    @property
+    def output_width(self) -> int:
+        return self.heads * self.value_width
+
+    def parameters(self, hidden: int) -> int:
+        if not (latent := self.latent):
+            return (self.qkv_width + self.output_width) * hidden
+        queries = self.heads * (latent.plain_width + self.rope.width)
+        query = latent.query_rank * (hidden + queries) if latent.query_rank else hidden * queries
+        output = self.heads * latent.value_width * (self.value_width + hidden)
+        return query + (hidden + queries) * self.key_width + output
+
+
+@dataclass(frozen=True)
+class GateSpec:
+    """How a gate's logits become a token's experts and their weights."""
+
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    normalise: bool = True  # make the chosen scores sum to 1
+    scale: float = 1.0
+    bias: Literal["logits", "choice"] | None = None  # "choice" sways only the ranking of scores
+    groups: int = 1  # experts come from the `top_groups` whose best two score highest
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Activation:
+    """SwiGLU is `g * sigmoid(slope * g) * (u + offset)`, with g below `limit` and u within it.
+
+    The other kinds have no gate matrix, and take u alone.
+    """
+
+    slope: float = 1.0
+    limit: float = math.inf
+    offset: float = 0.0
+    kind: ActivationKind = "swiglu"
+
+    @property
+    def gated(self) -> bool:
+        return self.kind == "swiglu"
+
+
+@dataclass(frozen=True)
+class ExpertSpec:
+    """The routed experts of a layer."""
+
+    count: int
+    top_k: int
+    hidden: int
+    width: int
+    format: Format = "plain"
+    bias: bool = False
+    activation: Activation = Activation()
+
+    def __post_init__(self) -> None:
+        if not 0 < self.top_k <= self.count:
+            raise ValueError(f"a token cannot go to {self.top_k} of {self.count} experts")
+        if self.format == "mxfp4" and (self.hidden % MXFP4_BLOCK or self.width % MXFP4_BLOCK):
+            raise ValueError(f"MXFP4 needs widths that are multiples of {MXFP4_BLOCK}")
+
+    @property
+    def parameters(self) -> int:
+        """The weights of one expert."""
+        return (2 + self.activation.gated) * self.hidden * self.width
+
+    def size(self, itemsize: int) -> int:
+        """The bytes of one expert, before a back end pads it."""
+        matrices = {
+            "plain": self.parameters * itemsize,
+            "fp8": self.parameters + 4 * self.parameters // FP8_BLOCK**2,
+            "int8": self.parameters + 4 * (self.parameters // self.hidden + self.hidden),
+            "mxfp4": self.parameters // 2 + self.parameters // MXFP4_BLOCK,
+        }
+        biases = (1 + self.activation.gated) * self.width + self.hidden
+        return matrices[self.format] + self.bias * 4 * biases
+
+
+@dataclass(frozen=True)
+class SavedLayer:
+    """What `moeray.nn.MoE` saves: a mixture of experts, with no decoder around it."""
+
+    file: str  # each save has a name of its own, so that two cannot be mixed
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A decoder whose layers are attention, then a mixture of experts or a dense network.
+
+    The pool knows only the layers that have experts, and counts them from 0.
+    """
+
+    vocabulary: int
+    hidden: int
+    max_positions: int
+    layers: tuple[AttentionSpec, ...]
+    moe_layers: tuple[int, ...]  # the numbers of the layers that have experts
+    experts: ExpertSpec
+    norm_epsilon: float
+    gate: GateSpec = GateSpec()
+    dense_width: int = 0
+    shared_width: int = 0  # of the expert that every token goes to, which the router runs
+    shared_gate: bool = False  # a sigmoid weighs that expert
+    tied_head: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_divisor: float = 1.0
+    saved_layer: SavedLayer | None = None  # then there is no attention, and no vocabulary
+
+    def __post_init__(self) -> None:
+        if not self.moe_layers:
+            raise ValueError("no layer has experts")
+        groups, top_groups, count = self.gate.groups, self.gate.top_groups, self.experts.count
+        uneven = not 0 < top_groups <= groups or count % groups or 1 < groups > count // 2
+        if uneven or top_groups * count // groups < self.experts.top_k:
+            raise ValueError(f"the gate cannot choose {top_groups} of {groups} groups of experts")
+
+    @property
+    def usual_dtype(self) -> DType:
+        return self.saved_layer.dtype if self.saved_layer else "bfloat16"
+
+    def with_format(self, format: Format) -> "ModelSpec":
+        return replace(self, experts=replace(self.experts, format=format))
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """The distinct attention windows. Layers with the same window share their pages."""
+        return tuple(dict.fromkeys(layer.window for layer in self.layers))
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The shape of anything that has an entry for each routed expert."""
+        return len(self.moe_layers), self.experts.count
+
+    @property
+    def router_parameters(self) -> int:
+        """The matrices that the router holds. It keeps a head of its own even if that is tied."""
+        moe, dense = len(self.moe_layers), max(len(self.layers) - len(self.moe_layers), 0)
+        widths = moe * (self.experts.count + 3 * self.shared_width) + dense * 3 * self.dense_width
+        attention = sum(layer.parameters(self.hidden) for layer in self.layers)
+        return attention + (widths + 2 * self.vocabulary) * self.hidden
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How to compute. With the model and the kind of device, this decides a result's bits."""
+
+    dtype: DType = "bfloat16"
+    portable: bool = False  # leave out instructions that round differently from other CPUs'
+    quantize: Quantize | None = None
+
+    @property
+    def int8(self) -> bool:
+        """Whether the router's matrices are. The experts' format is in their spec."""
+        return self.quantize == "int8"
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.dtype == "bfloat16" else 4
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    """How large the KV cache is."""
+
+    positions: int  # the longest sequence
+    pages: Mapping[int | None, int]  # for the layers of each window

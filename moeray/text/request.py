@@ -1,0 +1,199 @@
+"""The one request type under both protocols, with its limits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import from_json, to_json
+
+from moeray.errors import InvalidRequest
+from moeray.text.json_text import without_half_characters
+from moeray.validation import describe
+
+MAX_REQUEST_BYTES = 8 << 20
+MAX_MESSAGE_BYTES = 128 << 20  # any gRPC message; Forward's are the large ones
+MAX_VALUES = 1 << 19  # token ids, or values in a JSON body
+LARGE_SIZE = 1 << 16
+MAX_MESSAGES = 10_000
+MAX_ANSWERS = 256
+MAX_TOOLS = 128
+MAX_BIASES = 1024
+MAX_LOGPROBS, MAX_ROUTED = 1 << 19, 1 << 25
+MAX_SCHEMA_BYTES = 256 << 10
+MAX_SCHEMA_DEPTH = 64
+
+
+def _parse(value: Any) -> Any:
+    """gRPC carries JSON as text, because protobuf's Struct loses the order of keys."""
+    if isinstance(value, str):
+        _check_schema_size(len(value))
+        return from_json(without_half_characters(value.encode()), allow_inf_nan=False)
+    return value
+
+
+def _check_schema_size(size: int) -> None:
+    if size > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it is larger than {MAX_SCHEMA_BYTES >> 10} KiB")
+
+
+def _bounded(value: Any) -> Any:
+    level = [value]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    if level:
+        raise ValueError(f"it is nested more than {MAX_SCHEMA_DEPTH} deep")
+    _check_schema_size(len(to_json(value)))
+    return value
+
+
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse), AfterValidator(_bounded)]
+TopCount = Annotated[int, Field(ge=0, le=20)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class PastCall(_Part):
+    id: str = ""
+    name: str
+    arguments: str = "{}"
+
+
+class ChatMessage(_Part):
+    role: str = Field(min_length=1)
+    content: str = ""
+    reasoning: str = ""
+    name: str = ""
+    tool_calls: list[PastCall] = Field(default=[], max_length=MAX_ANSWERS, fail_fast=True)
+    tool_call_id: str = ""
+
+
+class Tool(_Part):
+    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+    description: str = ""
+    parameters: JsonObject | None = None
+
+
+class Prompt(_Part):
+    """Only one of the three is given."""
+
+    text: str = ""
+    messages: list[ChatMessage] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
+    token_ids: list[int] = Field(default=[], max_length=MAX_VALUES, fail_fast=True)
+
+
+class GenerationRequest(Prompt):
+    """docs/api.md describes the fields. Where sampling is left unset, the model's default holds."""
+
+    more_prompts: list[Prompt] = Field(default=[], max_length=MAX_ANSWERS - 1, fail_fast=True)
+    n: int = Field(default=1, ge=1, le=MAX_ANSWERS)
+    cache_salt: str = Field(default="", max_length=256)
+
+    max_tokens: int | None = Field(default=None, ge=0)
+    temperature: float | None = Field(default=None, ge=0)
+    usual_temperature: float = 0.0  # the protocol's, for a model that has no default
+    top_k: int | None = Field(default=None, ge=-1)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}, max_length=MAX_BIASES
+    )
+    seed: int | None = None
+    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
+        default=[], max_length=32, fail_fast=True
+    )
+    stop_token_ids: list[int] = Field(default=[], max_length=MAX_BIASES, fail_fast=True)
+    ignore_eos: bool = False
+
+    json_schema: JsonObject | None = None
+    regex: str | None = Field(default=None, max_length=1 << 14)
+    choices: Annotated[list[str], AfterValidator(_bounded)] = Field(
+        default=[], max_length=4096, fail_fast=True
+    )
+
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str = ""  # the one that must be called
+    parallel_tool_calls: bool = True
+    template_variables: JsonObject = {}
+
+    logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
+    routed_experts: bool = False
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return [self, *self.more_prompts]
+
+    @property
+    def has_format(self) -> bool:
+        return self.json_schema is not None or self.regex is not None or bool(self.choices)
+
+    @property
+    def size(self) -> int:
+        """Roughly how many characters there are to tokenise."""
+        turns = [message for prompt in self.prompts for message in prompt.messages]
+        calls = (call for message in turns for call in message.tool_calls)
+        return (
+            sum(len(prompt.text) + len(prompt.token_ids) for prompt in self.prompts)
+            + sum(
+                len(m.role) + len(m.name) + len(m.content) + len(m.reasoning) + 100 for m in turns
+            )
+            + sum(len(call.name) + len(call.arguments) + 100 for call in calls)
+            + sum(len(tool.description) + len(to_json(tool.parameters)) for tool in self.tools)
+        )
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice == "required" or bool(self.tool_name)
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        offered = [] if self.tool_choice == "none" else self.tools
+        return [tool for tool in offered if self.tool_name in ("", tool.name)]
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        formats = (self.json_schema is not None) + (self.regex is not None) + bool(self.choices)
+        if len(self.prompts) * self.n > MAX_ANSWERS:
+            raise ValueError(f"prompts times n can be at most {MAX_ANSWERS}")
+        if formats > 1:
+            raise ValueError("give only one of a JSON schema, a regex and choices")
+        if self.must_call and not self.callable_tools:
+            raise ValueError("tool_choice asks for a tool that is not among the tools")
+        if self.ignore_eos and (formats or self.must_call):
+            raise ValueError("ignore_eos cannot go with a format or a required tool call")
+        if self.tools and not all(prompt.messages for prompt in self.prompts):
+            raise ValueError("tools need chat messages")
+        return self
+
+
+def check_size(size: int = 0, values: int = 0) -> None:
+    """Refuses an oversized request before it is parsed, because parsing blocks the event loop."""
+    if size > MAX_REQUEST_BYTES:
+        raise InvalidRequest(f"The request is larger than {MAX_REQUEST_BYTES >> 20} MiB.")
+    if values > MAX_VALUES:
+        raise InvalidRequest(f"The request has more than {MAX_VALUES:,} values.")
+
+
+@contextmanager
+def validating() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise InvalidRequest(describe(error)) from None

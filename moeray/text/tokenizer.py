@@ -1,0 +1,127 @@
+"""Turns text into tokens, and tokens into text."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from moeray.checkpoint.config import read_end_tokens
+from moeray.errors import InvalidRequest, StartupError
+from moeray.text.chat.escaping import ESCAPE, unescaping_tokenizer
+from moeray.text.chat.template import ChatTemplate
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+_MOST_WITH_GIL = 1000
+_PART_CHARACTERS = 1 << 14
+_LONG_TEXT, _MOST_CHARACTERS_PER_TOKEN = 1 << 20, 12  # prose has about 4, and code fewer
+_TOKENS_PER_CUT = 8  # generous: cutting a word in two adds one or two
+
+
+class Tokenizer:
+    """The checkpoint's tokenizer. A checkpoint without one takes token ids and gives no text."""
+
+    def __init__(self, folder: Path) -> None:
+        self.source: Any = None  # transformers' own
+        self.template: ChatTemplate | None = None
+        self.end_tokens = read_end_tokens(folder)
+        self.token_text = lru_cache(maxsize=1 << 16)(self._token_text)
+        self._hidden: dict[int, str] = {}
+        if not any((folder / name).exists() for name in _FILES):
+            return
+        try:
+            self.source = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise StartupError(f"The tokenizer in {folder} cannot be read: {error}") from None
+        self.source.backend_tokenizer.no_truncation()
+        self.source.backend_tokenizer.no_padding()
+        self.end_tokens |= {self.source.eos_token_id} - {None}
+        self.template = ChatTemplate(self.source) if self.source.chat_template else None
+        shown = self.template.markers if self.template else ""
+        self._hidden = {
+            number: token.content
+            for number, token in self.source.added_tokens_decoder.items()
+            if number in self.end_tokens or (token.special and token.content not in shown)
+        }
+        controls = self.template.control_tokens if self.template else ()
+        self._unescaping = unescaping_tokenizer(self.source.backend_tokenizer, controls)
+
+    def encode(
+        self, text: str, limit: int, add_special: bool, abandoned: threading.Event | None = None
+    ) -> list[int]:
+        """A text of far more than `limit` tokens is cut short, still over it."""
+        if self.source is None:
+            raise InvalidRequest("This checkpoint has no tokenizer. Send token ids.")
+        backend = self._unescaping if ESCAPE in text else self.source.backend_tokenizer
+        is_long = len(text) > min(limit, _LONG_TEXT)
+        if is_long and (start := _overlong_start(backend, text, limit, abandoned)):
+            return start
+        return _encode(backend, text, add_special)
+
+    def encode_marker(self, marker: str) -> list[int]:
+        return self.encode(marker, len(marker), add_special=False)
+
+    def offsets(self, text: str) -> list[int]:
+        """Where each token of a raw prompt begins in it. A token that is added has no length."""
+        (encoding,) = self.source.backend_tokenizer.encode_batch([text])
+        ends = [0, *accumulate((end for _, end in encoding.offsets), max)]
+        # Some tokenizers report a start past the token's leading space.
+        starts = (min(start, end) for (start, _), end in zip(encoding.offsets, ends, strict=False))
+        return list(accumulate(starts, max))
+
+    def hidden_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
+        """The tokens that `decode` leaves out, and whose text is in one of these."""
+        joined = "\0".join(texts)
+        return {token: text for token, text in self._hidden.items() if joined and text in joined}
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        """Special tokens are left out, but for those that mark reasoning and tool calls."""
+        if self.source is None:
+            return ""
+        shown = tokens if special else [token for token in tokens if token not in self._hidden]
+        backend = self.source.backend_tokenizer
+        is_long = len(shown) > _MOST_WITH_GIL
+        text: str = (
+            backend.decode_batch([shown], False)[0] if is_long else backend.decode(shown, False)
+        )
+        return text
+
+    def _token_text(self, token: int) -> str:
+        return self.decode([token], special=True) or f"token_id:{token}"
+
+
+def _overlong_start(
+    backend: Any, text: str, limit: int, abandoned: threading.Event | None
+) -> list[int] | None:
+    """Roughly the first tokens of a text that has clearly more than `limit`.
+
+    It counts them part by part. One call could not be stopped, and takes seconds for a long word.
+    So a text that fits only because it is mostly such words is refused.
+    """
+    size, tokens = min(_PART_CHARACTERS, 8 * limit + 64), []
+    encode_part = lru_cache(maxsize=1)(lambda part: _encode(backend, part, add_special=False))
+    parts = (text[start : start + size] for start in range(0, len(text), size))
+    for cuts, part in enumerate(parts, 1):
+        if abandoned and abandoned.is_set():
+            raise CancelledError
+        tokens += encode_part(part)
+        # A cut through an escape leaves its digits, each of which may be a token.
+        if len(tokens) > limit + cuts * (_TOKENS_PER_CUT + len(ESCAPE)):
+            return tokens
+    if len(text) > max(_LONG_TEXT, _MOST_CHARACTERS_PER_TOKEN * len(tokens)):
+        raise InvalidRequest(
+            f"The text has over {_LONG_TEXT:,} characters, and over {_MOST_CHARACTERS_PER_TOKEN} "
+            "for each token, as long runs of one character do. That takes too long to tokenise."
+        )
+    return None
+
+
+def _encode(backend: Any, text: str, add_special: bool) -> list[int]:
+    """Unlike `encode`, this lets go of the GIL, and changes nothing that threads share."""
+    (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special)
+    tokens: list[int] = encoding.ids
+    return tokens

@@ -1,0 +1,106 @@
+"""Which actors a router can use for which experts, now. Any thread may change that."""
+
+import threading
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expert_actors.links.interface import LinkError
+from expert_actors.table import PoolTable
+from moeray.errors import Unavailable
+from moeray.model.spec import ExpertSpec
+from router_service.dispatch.peer import Peer
+from router_service.metrics.pool import PoolMetrics
+
+_GUESSED_RATE = 1e10  # multiplications a second; a slow core's
+
+
+@dataclass(frozen=True)
+class View:
+    table: PoolTable
+    peers: tuple[Peer, ...]  # one for each member
+    holds: NDArray[np.bool_]  # [layers, peers, experts], without the suspects
+    whole: list[bool]  # for each layer, whether all its experts have a holder
+
+
+class Directory:
+    def __init__(
+        self, table: PoolTable, experts: ExpertSpec, metrics: PoolMetrics, timeout: float
+    ) -> None:
+        self.timeout = timeout
+        self.view: View
+        self.repair_progress = 0
+        self._guessed_pace = experts.parameters / _GUESSED_RATE
+        self._metrics = metrics
+        self._changed = threading.Condition()
+        self._peers: dict[int, Peer] = {}
+        self._stalled_since: float | None = None  # while experts are missing: the last progress
+        self.adopt(table)
+
+    @property
+    def problem(self) -> str | None:
+        """Why requests fail. While missing experts are on their way back, they only wait."""
+        if (since := self._stalled_since) is None:
+            return None
+        if reason := self.view.table.problem:
+            return f"Some experts have no actor, and cannot be loaded. {reason}"
+        if time.monotonic() - since > self.timeout:
+            return f"Some experts have had no actor for over {self.timeout:g} s, with no progress."
+        return None
+
+    def adopt(self, table: PoolTable) -> None:
+        with self._changed:
+            loads = self._metrics.keep_actors([member.id for member in table.members])
+            known, self._peers = self._peers, {}
+            for member in table.members:
+                peer = known.get(member.id) or Peer(member, loads[member.id], self._guessed_pace)
+                peer.member, self._peers[member.id] = member, peer
+            if known:
+                self._forgive_outdated_hops(table)
+            self._refresh(table)
+
+    def note_repair_progress(self, count: int) -> None:
+        """Whenever the supervisor's count changes, the timeout begins again."""
+        with self._changed:
+            if count != self.repair_progress and self._stalled_since:
+                self._stalled_since = time.monotonic()
+            self.repair_progress = count
+
+    def suspect(self, peer: Peer, error: LinkError) -> None:
+        with self._changed:
+            peer.failed(error)
+            self._refresh(self.view.table)
+
+    def clear(self, peer: Peer) -> None:
+        with self._changed:
+            peer.suspect = False
+            self._refresh(self.view.table)
+
+    def wait_for(self, layer: int) -> View:
+        """A view in which all of `layer`'s experts have a holder."""
+        while not (view := self.view).whole[layer]:
+            with self._changed:
+                if problem := self.problem:
+                    raise Unavailable(problem)
+                if self.view is view:
+                    self._changed.wait(0.1)
+        return view
+
+    def _forgive_outdated_hops(self, table: PoolTable) -> None:
+        """An actor rightly refuses experts that it gave up before this router heard of that."""
+        held = dict(zip((member.id for member in table.members), table.placement, strict=True))
+        for peer, before in zip(self.view.peers, self.view.table.placement, strict=True):
+            if (before & ~held.get(peer.member.id, before)).any():
+                peer.misses = 0
+
+    def _refresh(self, table: PoolTable) -> None:
+        peers = tuple(self._peers.values())
+        holds = table.placement.transpose(1, 0, 2).copy()
+        holds[:, [peer.suspect for peer in peers]] = False
+        whole: list[bool] = np.all(holds.any(axis=1), axis=1).tolist()
+        self._stalled_since = None if all(whole) else self._stalled_since or time.monotonic()
+        self.view = View(table, peers, holds, whole)
+        self._metrics.show(table, holds.sum(axis=1))
+        self._changed.notify_all()

@@ -1,0 +1,106 @@
+"""The router as a Ray Serve deployment. One replica answers both gRPC and HTTP.
+
+The launcher imports this module, so what loads torch is imported only inside the replica.
+"""
+
+import asyncio
+import logging
+import os
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve._private.constants import DEFAULT_GRPC_SERVER_OPTIONS, RAY_SERVE_ENABLE_HA_PROXY
+from ray.serve.context import _get_global_client
+
+from expert_actors.nodes import ON_HEAD
+from expert_actors.pinning import keeping_on_this_node, open_checkpoint
+from expert_actors.pool.hiring import ROUTER_GPU_SHARE
+from moeray.machine import usable_cores
+from router_service.api.grpc_api import GrpcApi, is_news
+from router_service.planning.plan import Plan
+from router_service.settings import Settings
+
+
+class Router(GrpcApi):
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        os.environ["NUMBA_NUM_THREADS"] = str(usable_cores())
+        from moeray.kernels.choose import cpu_backend, gpu_backend
+        from router_service.assembly import assemble
+        from router_service.launch.pool_client import PoolClient
+
+        if plan.router_on_gpu:
+            backend = gpu_backend(plan.model.arithmetic, settings.cuda_graphs)
+        else:
+            backend = cpu_backend(plan.model.arithmetic, usable_cores())
+        pool = PoolClient(plan, settings, backend)
+        self._checkpoint = open_checkpoint(plan.model)
+        self._checkpoint.fetch()
+        with keeping_on_this_node(plan.model, plan.pool.namespace):
+            super().__init__(assemble(plan, settings, backend, pool, self._checkpoint))
+        self._awaits_checkpoint = self.service.admission.problem is not None
+        logging.getLogger("ray.serve").addFilter(is_news)
+        _limit_connections()
+        self._following = asyncio.create_task(pool.follow(self.admin))
+
+    async def wind_down(self, timeout: float) -> None:
+        await self.service.admission.close(timeout)
+
+    def check_health(self) -> None:
+        """Serve replaces a replica whose check raises."""
+        if not self.service.engine.is_running or self._following.done():
+            raise RuntimeError("The engine's thread, or the task that follows the pool, has ended.")
+        if self._awaits_checkpoint and not self._checkpoint.pin():
+            raise RuntimeError("The checkpoint's files are back, for a new router to load.")
+
+    def __serve_build_asgi_app__(self) -> Any:
+        from router_service.api.http_api import build_http_app
+
+        return build_http_app(self.admin, self._list_routers)
+
+    def _list_routers(self) -> list[str]:
+        """Their own HTTP addresses, if a proxy stands in front. Only the controller knows them."""
+        if not RAY_SERVE_ENABLE_HA_PROXY:
+            return []
+        client: Any = _get_global_client()
+        name = serve.get_replica_context().app_name
+        groups = ray.get(client._controller.get_target_groups.remote(name, from_proxy_manager=True))
+        targets = (
+            target for group in groups if group.protocol == "HTTP" for target in group.targets
+        )
+        return [f"{target.ip}:{target.port}" for target in targets]
+
+
+def _limit_connections() -> None:
+    """Serve has no options for its ingress servers. It starts them after the router is built."""
+    from uvicorn.protocols.http import auto
+
+    from router_service.api.connections import Connection, grpc_server_options
+
+    auto.AutoHTTPProtocol = Connection
+    DEFAULT_GRPC_SERVER_OPTIONS.extend(grpc_server_options())
+
+
+def router_place(on_head: bool, on_gpu: bool) -> dict[str, Any]:
+    """Ray's options. Unless it is `on_head`, a router may be on any node that Ray computes on."""
+    return (ON_HEAD if on_head else {"num_cpus": 0.001}) | {"num_gpus": ROUTER_GPU_SHARE * on_gpu}
+
+
+def build_application(
+    plan: Plan, settings: Settings, on_head: bool, variables: dict[str, str], **options: Any
+) -> serve.Application:
+    place = router_place(on_head, plan.router_on_gpu)
+    deployment = serve.deployment(
+        serve.ingress()(Router),
+        num_replicas=plan.pool.routers,
+        max_replicas_per_node=1,
+        ray_actor_options=place | {"runtime_env": {"env_vars": variables}},
+        # Serve would queue past this. The service refuses instead, and health checks get through.
+        max_ongoing_requests=1 << 20,
+        max_constructor_retry_count=1,
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=1,
+    )
+    application: serve.Application = deployment.options(**options).bind(plan, settings)
+    return application

@@ -1,0 +1,71 @@
+"""Reads what a model is, settles how it is to be computed, and checks that it can be served."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from moeray.checkpoint.config import read_spec
+from moeray.checkpoint.files import ModelFiles, read_json_if_any
+from moeray.checkpoint.layout import verify
+from moeray.checkpoint.pinned import PinnedCheckpoint
+from moeray.checkpoint.served_model import ServedModel
+from moeray.checkpoint.tensors import Checkpoint
+from moeray.checkpoint.version import CheckpointVersion
+from moeray.errors import StartupError
+from moeray.model.spec import Arithmetic
+from moeray.text.input_processor import read_sampling_defaults
+from moeray.text.tokenizer import Tokenizer
+from router_service.settings import Settings
+
+
+def describe_model(settings: Settings) -> ServedModel:
+    files = ModelFiles.find(settings.model, settings.revision)
+    spec = read_spec(files.folder)
+    if settings.quantize:
+        if (format := spec.experts.format) != "plain":
+            raise StartupError(
+                f"--quantize needs 16 or 32 bits, and this model is already {format}."
+            )
+        spec = spec.with_format("int8")
+    arithmetic = Arithmetic(
+        settings.dtype or spec.usual_dtype, settings.portable_kernels, settings.quantize
+    )
+    return ServedModel(files, spec, arithmetic, settings.step_tokens)
+
+
+def check_model(model: ServedModel, tensors: bool = True) -> None:
+    """Refuse a checkpoint that a router could not load, without downloading its weights.
+
+    `moeray serve` and `moeray inspect` both take their verdict from here.
+    """
+    files, spec = model.files, model.spec
+    if spec.saved_layer:
+        files.fetch()  # it is small, and the hub reads headers only from files of the usual names
+    else:
+        _check_tokenizer(files.folder)
+        read_sampling_defaults(files.folder)
+    if tensors:
+        verify(Checkpoint.outline(files), spec)
+
+
+def fix_version(model: ServedModel) -> ServedModel:
+    """`model` with the version of its files that is to be served, downloaded if need be."""
+    pinned = PinnedCheckpoint(CheckpointVersion.take(model.files))
+    with pinned.metadata_folder() as folder:
+        if read_spec(folder).with_format(model.spec.experts.format) != model.spec:
+            raise StartupError(f"{model.files.folder / 'config.json'} changed during the start.")
+    return replace(model, version=pinned.version)
+
+
+def _check_tokenizer(folder: Path) -> None:
+    """One that names code of its own is served only if transformers can read it without."""
+    code = read_json_if_any(folder / "tokenizer_config.json").get("auto_map")
+    try:
+        if Tokenizer(folder).source is not None or not code:
+            return
+    except StartupError:
+        if not code:
+            raise
+    raise StartupError(
+        f"The tokenizer in {folder} needs remote code, as auto_map in tokenizer_config.json says, "
+        "and moeray runs none. It needs a tokenizer.json that transformers can read."
+    )

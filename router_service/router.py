@@ -1,0 +1,130 @@
+"""Reports on a running router and its pool, and passes on an operator's orders."""
+
+import os
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expert_actors.placement.measures import Loads
+from expert_actors.pool.reports import Report
+from expert_actors.table import Member, PoolTable
+from moeray.errors import InvalidRequest
+from moeray.results import ActorStatus, Load, Rebalance, RouterStatus, Status
+from router_service.dispatch.dispatcher import Reach
+from router_service.dispatch.routing_table import Directory, View
+from router_service.metrics.pool import PoolMetrics
+from router_service.metrics.registry import Registry
+from router_service.planning.plan import Plan
+from router_service.service.generation import Service
+from router_service.settings import MOST_ACTORS, Settings
+
+
+class Pool(Reach, Protocol):
+    """The expert pool, as the router uses it."""
+
+    address: str  # of this router's node
+    other_routers: Report | None
+
+    def first_table(self) -> PoolTable: ...
+    def shares_cores(self, member: Member) -> bool: ...
+    def link_name(self, member: Member) -> str: ...
+    async def scale(self, actors: int) -> None: ...
+    async def drain(self, actor: int) -> None: ...
+    async def rebalance(self, loads: Loads | None, dry_run: bool) -> Rebalance: ...
+
+
+@dataclass(frozen=True)
+class Admin:
+    plan: Plan
+    router_kernels: str
+    settings: Settings
+    service: Service
+    pool: Pool
+    directory: Directory
+    registry: Registry
+    metrics: PoolMetrics
+
+    @property
+    def problem(self) -> str | None:
+        """Why the server is not healthy."""
+        return self.service.admission.problem or self.directory.problem
+
+    def status(self) -> Status:
+        model, view, total = self.plan.model, self.directory.view, self._total()
+        spec, kernels = model.spec, {m.offer.kernels for m in view.table.members if m.offer}
+        return Status(
+            model=model.files.name,
+            layers=len(spec.moe_layers),
+            layer_numbers=list(spec.moe_layers),
+            experts=spec.experts.count,
+            hidden_size=spec.hidden,
+            dtype=model.arithmetic.dtype,
+            quantize=self.settings.quantize or "",
+            kernels=" and ".join(sorted(kernels)),
+            router_kernels=self.router_kernels,
+            same_bits=not self.plan.pool.mixed_devices,
+            max_model_len=self.plan.cache.positions,
+            healthy=self.problem is None,
+            problem=self.problem or "",
+            requests_running=sum(router.requests_running for router in total.routers),
+            requests_waiting=sum(router.requests_waiting for router in total.routers),
+            kv_cache_usage=max(router.kv_cache_usage for router in total.routers),
+            routers=list(total.routers),
+            actors=[self._actor(view, index, total) for index in range(len(view.peers))],
+            placement_version=view.table.version,
+            fewest_replicas=int(view.holds.sum(axis=1).min()),
+            imbalance=self.metrics.imbalance,
+            **asdict(view.table.facts),
+        )
+
+    def load(self) -> Load:
+        return self._total().load
+
+    def report(self) -> Report:
+        """This router's own counts."""
+        counts, scheduler = self.service.metrics, self.service.engine.scheduler
+        queue = len(scheduler.running), len(scheduler.waiting), scheduler.pages.usage
+        return Report(
+            (RouterStatus(os.getpid(), self.pool.address, *queue),),
+            Load(self.metrics.expert_tokens.copy(), counts.prompt_total, counts.generation_total),
+            {n: (load.rows, load.busy_seconds) for n, load in self.metrics.actors.items()},
+        )
+
+    async def scale(self, actors: int) -> None:
+        fewest, most = self.settings.min_actors or 1, self.settings.max_actors or MOST_ACTORS
+        if not fewest <= actors <= most:
+            raise InvalidRequest(f"The pool can have from {fewest} to {most} actors, not {actors}.")
+        await self.pool.scale(actors)
+
+    async def rebalance(self, loads: NDArray[Any] | None, dry_run: bool) -> Rebalance:
+        if loads is not None:
+            shape = self.metrics.expert_tokens.shape
+            if loads.shape != shape:
+                raise InvalidRequest(
+                    f"loads must have shape {list(shape)}, not {list(loads.shape)}."
+                )
+            if not (np.isfinite(loads) & (loads >= 0)).all():
+                raise InvalidRequest("loads must be finite, and not negative.")
+            loads = loads.astype(np.float64)
+        return await self.pool.rebalance(loads, dry_run)
+
+    def _total(self) -> Report:
+        others = self.pool.other_routers
+        return self.report() + others if others else self.report()
+
+    def _actor(self, view: View, index: int, total: Report) -> ActorStatus:
+        peer, member = view.peers[index], view.table.members[index]
+        rows, busy_seconds = total.effort(member.id)
+        return ActorStatus(
+            id=member.id,
+            pid=member.host.pid,
+            node=member.host.address,
+            device=member.offer.device if member.offer else "",
+            state="late" if peer.suspect else member.state,
+            link=self.pool.link_name(member),
+            experts=int(view.table.placement[index].sum()),
+            rows=rows,
+            busy_seconds=busy_seconds,
+        )

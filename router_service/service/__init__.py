@@ -1,0 +1,1 @@
+"""What the router does for a request, whichever protocol brought it."""
