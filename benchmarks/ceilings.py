@@ -16,10 +16,10 @@ from moeray.machine import usable_cores
 CHAINS, PASSES = 12, 1 << 22
 
 
-def describe_ceilings(arithmetic):
+def describe_ceilings(precision):
     """With the instruction that the experts use."""
-    row = np.uint16 if cpu_has("avx512bf16") and arithmetic.dtype == "bfloat16" else np.float32
-    if arithmetic.quantize:
+    row = np.uint16 if cpu_has("avx512bf16") and precision.dtype == "bfloat16" else np.float32
+    if precision.quantize:
         row = np.int8 if has_vnni() else np.uint8
     return f"Ceilings: {bandwidth() / 1e9:.1f} GB/s, {operations(row) / 1e9:.0f} GOP/s"
 

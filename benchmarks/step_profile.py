@@ -23,7 +23,7 @@ from router_service.launch.ray_runtime import ray_runtime
 from router_service.planning.preflight import plan_server
 from router_service.settings import load_settings
 
-OPERATIONS = ("norm", "norm_spans", "linear", "linear_by_head", "paste", "rope_and_cache")
+OPERATIONS = ("norm", "norm_spans", "linear", "linear_by_head", "copy_columns", "rope_and_cache")
 OPERATIONS += ("attention", "gate", "combine")
 CASES = {  # sequences, tokens of context, tokens in the step, repeats
     "decode x1": (1, 128, 1, 100),
@@ -102,7 +102,7 @@ async def run(plan, settings, prose):
     from router_service.dispatch.dispatcher import Dispatcher
     from router_service.launch.pool_client import PoolClient
 
-    backend, stopwatch = cpu_backend(plan.model.arithmetic, usable_cores()), Stopwatch()
+    backend, stopwatch = cpu_backend(plan.model.precision, usable_cores()), Stopwatch()
     owner = PoolOwner(plan.model, plan.pool)
     pool = PoolClient(plan, settings, backend)
     admin = assemble(plan, settings, backend, pool, open_checkpoint(plan.model))
@@ -113,7 +113,7 @@ async def run(plan, settings, prose):
     for name in "send", "receive":
         stopwatch.watch(Dispatcher, name)
     engine = admin.service.engine
-    print(await asyncio.wrap_future(engine.call(partial(describe_ceilings, plan.model.arithmetic))))
+    print(await asyncio.wrap_future(engine.call(partial(describe_ceilings, plan.model.precision))))
     work = partial(profile, engine.decoder, plan.cache, admin.metrics, prose, stopwatch.spent)
     await asyncio.wrap_future(engine.call(work))
     owner.stop()

@@ -11,7 +11,7 @@ import ray
 
 from expert_actors.background import gently
 from expert_actors.pinning import keeping_on_this_node, open_checkpoint, pool_has_ended
-from expert_actors.pool.state import Ledger
+from expert_actors.pool.state import PoolState
 from expert_actors.progress import Progress
 from expert_actors.table import Heartbeat, Host, Offer
 from moeray.checkpoint.served_model import ServedModel
@@ -73,9 +73,9 @@ class ExpertActor:
                 from moeray.experts.shard import warm_up
                 from moeray.kernels.choose import cpu_backend, gpu_backend
 
-                arithmetic = model.arithmetic
+                precision = model.precision
                 self._backend = (
-                    gpu_backend(arithmetic) if self._on_gpu else cpu_backend(arithmetic, 1)
+                    gpu_backend(precision) if self._on_gpu else cpu_backend(precision, 1)
                 )
                 warm_up(model.spec, self._backend, model.step_tokens)
 
@@ -117,7 +117,7 @@ class ExpertActor:
 
         self._shard.hold(experts)
         if threads != self._threads and not self._on_gpu:
-            self._shard.use(cpu_backend(self._model.arithmetic, threads))
+            self._shard.use(cpu_backend(self._model.precision, threads))
             self._threads = threads
 
     @_order
@@ -147,6 +147,6 @@ def _end_with_supervisor(namespace: str) -> None:
     while not pool_has_ended(namespace):
         time.sleep(_ORPHAN_CHECK_SECONDS)
     try:
-        Ledger.withdraw_request(namespace)
+        PoolState.withdraw_request(namespace)
     finally:
         os._exit(0)

@@ -13,15 +13,15 @@ from moeray.engine.scheduler import Scheduler
 from moeray.kernels.interface import AnyBackend
 from moeray.machine import GIB, release_freed_memory
 from moeray.model.decoder import Decoder
-from moeray.model.moe import Mixer
+from moeray.model.moe import MoEBlock
 from moeray.model.overlap import Overlap
 from moeray.model.warm_up import Echo, warm_up, warm_up_mixer
 from moeray.model.weights import load_blocks, load_weights
 from moeray.text.grammars import Grammars
-from moeray.text.input_processor import Preparer, read_sampling_defaults
+from moeray.text.input_processor import InputProcessor, read_sampling_defaults
 from moeray.text.tokenizer import Tokenizer
 from router_service.dispatch.dispatcher import Dispatcher
-from router_service.dispatch.routing_table import Directory
+from router_service.dispatch.routing_table import RoutingTable
 from router_service.metrics.pool import PoolMetrics
 from router_service.metrics.registry import Registry
 from router_service.metrics.requests import RequestMetrics
@@ -44,25 +44,27 @@ def assemble(
     """The pool is waited for last, so that both sides load at the same time."""
     spec, rows, registry, problem = plan.model.spec, settings.step_tokens, Registry(), None
     try:
-        mixer, decoder, preparer = _load_model(plan, backend, pinned, rows)
+        mixer, decoder, input_processor = _load_model(plan, backend, pinned, rows)
         pinned.findings[_LOADED_BEFORE] = "yes"
     except CheckpointChanged as error:
         if plan.pool.routers > 1 or not pinned.findings.get(_LOADED_BEFORE):
             raise
         # Nobody else could tell clients why, so a sole router comes back without its model.
         logger.error("The router refuses all requests. %s", error)
-        mixer = Mixer(spec, [], backend, Echo(spec.experts.count), rows)
-        decoder, preparer, problem = None, None, str(error)
+        mixer = MoEBlock(spec, [], backend, Echo(spec.experts.count), rows)
+        decoder, input_processor, problem = None, None, str(error)
 
     metrics = PoolMetrics(registry, spec.moe_layers, spec.experts.count)
-    directory = Directory(pool.first_table(), spec.experts, metrics, settings.failover_timeout)
+    routing_table = RoutingTable(
+        pool.first_table(), spec.experts, metrics, settings.failover_timeout
+    )
     others_steps = (plan.pool.routers - 1) * rows * spec.experts.top_k
-    mixer.experts = Dispatcher(directory, pool, metrics, others_steps)
+    mixer.experts = Dispatcher(routing_table, pool, metrics, others_steps)
     if decoder:
         steps = registry.counter("steps", "Steps that the engine has run.", "micro_batches")
         decoder.overlap = Overlap(
             settings.micro_batches,
-            could_pay=lambda: not all(map(pool.shares_cores, directory.view.table.members)),
+            could_pay=lambda: not all(map(pool.shares_cores, routing_table.view.table.members)),
             on_step=lambda count: steps.labels(count).inc(),
         )
     release_freed_memory()
@@ -73,13 +75,13 @@ def assemble(
     admission = Admission(settings.max_running + settings.max_waiting, refusals.inc)
     admission.problem = problem
     mixing = Mixing(mixer, engine.call, rows)
-    service = Service(spec, preparer, engine, admission, RequestMetrics(registry), mixing)
-    return Admin(plan, backend.name, settings, service, pool, directory, registry, metrics)
+    service = Service(spec, input_processor, engine, admission, RequestMetrics(registry), mixing)
+    return Admin(plan, backend.name, settings, service, pool, routing_table, registry, metrics)
 
 
 def _load_model(
     plan: Plan, backend: AnyBackend, pinned: PinnedCheckpoint, rows: int
-) -> tuple[Mixer, Decoder | None, Preparer | None]:
+) -> tuple[MoEBlock, Decoder | None, InputProcessor | None]:
     """A saved layer has only a mixer."""
     spec = plan.model.spec
     pinned.require()
@@ -87,22 +89,22 @@ def _load_model(
     blocks = load_blocks(checkpoint, spec, backend)
     weights = None if spec.saved_layer else load_weights(checkpoint, spec, backend)
     checkpoint.confirm()
-    mixer = Mixer(spec, blocks, backend, Echo(spec.experts.count), rows)
+    mixer = MoEBlock(spec, blocks, backend, Echo(spec.experts.count), rows)
     if weights is None:
         warm_up_mixer(mixer, backend, rows)
         return mixer, None, None
     with pinned.metadata_folder() as folder:
-        preparer = _new_preparer(plan, folder)
+        input_processor = _new_preparer(plan, folder)
     decoder = Decoder(spec, weights, backend, mixer, plan.cache)
     warm_up(decoder, backend, rows)
-    return mixer, decoder, preparer
+    return mixer, decoder, input_processor
 
 
-def _new_preparer(plan: Plan, folder: Path) -> Preparer:
+def _new_preparer(plan: Plan, folder: Path) -> InputProcessor:
     spec, tokenizer = plan.model.spec, Tokenizer(folder)
-    grammars, defaults = Grammars(tokenizer, spec.vocabulary), read_sampling_defaults(folder)
-    sizes = spec.vocabulary, plan.cache.positions, len(spec.moe_layers) * spec.experts.top_k
-    return Preparer(tokenizer, grammars, defaults, *sizes)
+    grammars, defaults = Grammars(tokenizer, spec.vocab_size), read_sampling_defaults(folder)
+    sizes = spec.vocab_size, plan.cache.positions, len(spec.moe_layers) * spec.experts.top_k
+    return InputProcessor(tokenizer, grammars, defaults, *sizes)
 
 
 def _new_scheduler(plan: Plan, settings: Settings, registry: Registry) -> Scheduler:
@@ -133,6 +135,6 @@ def _kept_pages(plan: Plan, settings: Settings) -> int:
     if not (settings.prefix_cache and plan.cache.pages):
         return 0
     gib = settings.prefix_cache_gib or (math.inf if plan.router_on_gpu else 1)
-    spec, itemsize = plan.model.spec, plan.model.arithmetic.itemsize
+    spec, itemsize = plan.model.spec, plan.model.precision.itemsize
     page_bytes = cache_bytes(spec, itemsize, dict.fromkeys(spec.windows, 1))
     return int(min(gib * GIB / page_bytes, max(plan.cache.pages.values())))

@@ -13,7 +13,7 @@ from expert_actors.table import Member, PoolTable
 from moeray.errors import InvalidRequest
 from moeray.results import ActorStatus, Load, Rebalance, RouterStatus, Status
 from router_service.dispatch.dispatcher import Reach
-from router_service.dispatch.routing_table import Directory, View
+from router_service.dispatch.routing_table import RoutingTable, View
 from router_service.metrics.pool import PoolMetrics
 from router_service.metrics.registry import Registry
 from router_service.planning.plan import Plan
@@ -42,17 +42,17 @@ class Admin:
     settings: Settings
     service: Service
     pool: Pool
-    directory: Directory
+    routing_table: RoutingTable
     registry: Registry
     metrics: PoolMetrics
 
     @property
     def problem(self) -> str | None:
         """Why the server is not healthy."""
-        return self.service.admission.problem or self.directory.problem
+        return self.service.admission.problem or self.routing_table.problem
 
     def status(self) -> Status:
-        model, view, total = self.plan.model, self.directory.view, self._total()
+        model, view, total = self.plan.model, self.routing_table.view, self._total()
         spec, kernels = model.spec, {m.offer.kernels for m in view.table.members if m.offer}
         return Status(
             model=model.files.name,
@@ -60,7 +60,7 @@ class Admin:
             layer_numbers=list(spec.moe_layers),
             experts=spec.experts.count,
             hidden_size=spec.hidden,
-            dtype=model.arithmetic.dtype,
+            dtype=model.precision.dtype,
             quantize=self.settings.quantize or "",
             kernels=" and ".join(sorted(kernels)),
             router_kernels=self.router_kernels,

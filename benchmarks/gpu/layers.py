@@ -11,7 +11,7 @@ from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from moeray.kernels.choose import gpu_backend
-from moeray.model.spec import Arithmetic, GateSpec
+from moeray.model.spec import GateSpec, Precision
 from moeray.quant.formats import ExpertWeights, Weight
 from tests.support.specs import published_spec
 
@@ -77,7 +77,7 @@ def our_layer(spec, block):
         scales = torch.full([-(-size // 128) for size in matrix.shape], 2.0**-8)
         return Weight((matrix * 2**8).to(torch.float8_e4m3fn), scales)
 
-    backend, slots = gpu_backend(Arithmetic()), {}
+    backend, slots = gpu_backend(Precision()), {}
     for expert, (gate_up, down) in enumerate(
         zip(block.experts.gate_up_proj, block.experts.down_proj, strict=True)
     ):

@@ -18,7 +18,7 @@ class ResourceError(LinkError):
 
 
 @dataclass(slots=True)
-class Batch:
+class HopInput:
     """One layer's input, as the actors of one node share it."""
 
     layer: int
@@ -37,7 +37,7 @@ class Link(Protocol):
 
     name: str
 
-    def send(self, batch: Batch, groups: Groups) -> None:
+    def send(self, batch: HopInput, groups: Groups) -> None:
         """Start the actor on its `groups`, without waiting for it."""
 
     def receive(self, timeout: float) -> Reply:

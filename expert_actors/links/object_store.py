@@ -9,7 +9,7 @@ import ray
 from numpy.typing import DTypeLike
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
-from expert_actors.links.interface import Batch, LinkError, Reply, ResourceError
+from expert_actors.links.interface import HopInput, LinkError, Reply, ResourceError
 from moeray.experts.shard import Shard
 from moeray.kernels.interface import Groups, Indices, Rows
 
@@ -31,7 +31,7 @@ class ObjectStoreLink:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
-    def send(self, batch: Batch, groups: Groups) -> None:
+    def send(self, batch: HopInput, groups: Groups) -> None:
         header = _REQUEST.pack(batch.layer, len(groups.sizes), len(groups.tokens))
         try:
             hidden, places = batch.stored = batch.stored or _store(batch)
@@ -76,7 +76,7 @@ def _link_error(error: Exception) -> LinkError:
     return kind(f"Ray reports {type(cause).__name__}")
 
 
-def _store(batch: Batch) -> tuple[Any, Indices]:
+def _store(batch: HopInput) -> tuple[Any, Indices]:
     """The rows that the node wants, and where each token is among them."""
     wanted = np.zeros(len(batch.hidden), np.bool_)
     wanted[np.concatenate(batch.wanted)] = True

@@ -16,7 +16,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from expert_actors.links.interface import Batch, LinkError, Reply, ResourceError
+from expert_actors.links.interface import HopInput, LinkError, Reply, ResourceError
 from moeray.experts.shard import Shard
 from moeray.kernels.devices import element_type
 from moeray.kernels.interface import AnyBackend, Groups, Rows
@@ -84,7 +84,7 @@ class SharedMemoryLink:
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
 
-    def send(self, batch: Batch, groups: Groups) -> None:
+    def send(self, batch: HopInput, groups: Groups) -> None:
         extent = len(batch.hidden), len(groups.sizes), len(groups.tokens)
         views = self._buffer.views(*extent)
         views.hidden[...] = batch.hidden

@@ -17,7 +17,7 @@ from expert_actors.nodes import devices_by_node, live_nodes
 from expert_actors.pool.capacity import Seat
 from expert_actors.pool.futures import as_future
 from expert_actors.pool.hiring import Place, cpu_place, gpu_place, is_crowded, require_same_bits
-from expert_actors.pool.state import Ledger
+from expert_actors.pool.state import PoolState
 from expert_actors.table import Heartbeat, Host, Member, PoolSettings, State
 from moeray.checkpoint.served_model import ServedModel
 from moeray.errors import MoerayError, StartupError
@@ -78,8 +78,8 @@ class Actor:
         return f"{self.id} (pid {self.host.pid} on {self.host.address}{device})"
 
 
-class Roster:
-    def __init__(self, model: ServedModel, settings: PoolSettings, ledger: Ledger) -> None:
+class ActorManager:
+    def __init__(self, model: ServedModel, settings: PoolSettings, ledger: PoolState) -> None:
         self.actors: dict[int, Actor] = {}
         self.setback = asyncio.Event()  # an actor has died or fallen silent
         self.failure: MoerayError | None = None  # why the last start failed, until it is taken

@@ -12,7 +12,7 @@ from expert_actors.background import gently
 from expert_actors.placement.cover import cover
 from expert_actors.placement.measures import Holder, Loads, Placement, count_moves, imbalance
 from expert_actors.placement.planner import plan
-from expert_actors.pool.actor_manager import Roster
+from expert_actors.pool.actor_manager import ActorManager
 from expert_actors.pool.capacity import Capacity, Location, Seat
 from expert_actors.pool.mover import Mover
 from expert_actors.pool.policy import History, is_worth_moving
@@ -33,7 +33,7 @@ class _Stores:
 
 class Balancer:
     def __init__(
-        self, settings: PoolSettings, roster: Roster, mover: Mover, capacity: Capacity
+        self, settings: PoolSettings, roster: ActorManager, mover: Mover, capacity: Capacity
     ) -> None:
         self.history = History(*capacity.model.spec.grid, time.monotonic())
         self._replicas = settings.expert_replicas

@@ -7,7 +7,7 @@ import ray
 from expert_actors.nodes import ON_HEAD
 from expert_actors.pinning import open_checkpoint, release_checkpoint
 from expert_actors.pool.actor_manager import running_actors
-from expert_actors.pool.state import Ledger
+from expert_actors.pool.state import PoolState
 from expert_actors.pool.supervisor import Supervisor
 from expert_actors.table import SUPERVISOR_NAME, PoolSettings
 from moeray.checkpoint.served_model import ServedModel
@@ -31,8 +31,8 @@ class PoolOwner:
         for handle in self._supervisor, *running_actors(self._namespace).values():
             ray.kill(handle)
         release_checkpoint(self._checkpoint.version, self._namespace)
-        Ledger.withdraw_request(self._namespace)
-        Ledger.erase(self._namespace)
+        PoolState.withdraw_request(self._namespace)
+        PoolState.erase(self._namespace)
 
 
 def find_supervisor(settings: PoolSettings) -> Any:

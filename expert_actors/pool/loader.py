@@ -6,9 +6,9 @@ import secrets
 import numpy as np
 from ray.exceptions import ActorUnavailableError, RayTaskError
 
-from expert_actors.pool.actor_manager import PULSE_SECONDS, Actor, Roster
+from expert_actors.pool.actor_manager import PULSE_SECONDS, Actor, ActorManager
 from expert_actors.pool.futures import as_future
-from expert_actors.pool.state import Ledger
+from expert_actors.pool.state import PoolState
 from moeray.errors import MoerayError
 from moeray.experts.address import ExpertMask
 
@@ -16,7 +16,7 @@ _LEAST_PATIENCE_SECONDS = 15.0  # a GPU's actor may first wait for memory
 
 
 class Loader:
-    def __init__(self, ledger: Ledger, roster: Roster, failover_timeout: float) -> None:
+    def __init__(self, ledger: PoolState, roster: ActorManager, failover_timeout: float) -> None:
         self.failing: set[str] = set()  # stores whose last load failed
         self._ledger = ledger
         self._roster = roster

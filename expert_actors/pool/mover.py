@@ -11,12 +11,12 @@ import numpy as np
 import ray
 from ray.exceptions import RayError
 
-from expert_actors.pool.actor_manager import Actor, Roster
+from expert_actors.pool.actor_manager import Actor, ActorManager
 from expert_actors.pool.capacity import Capacity
 from expert_actors.pool.futures import together
 from expert_actors.pool.loader import Loader
-from expert_actors.pool.publisher import Bulletin
-from expert_actors.pool.state import Ledger
+from expert_actors.pool.publisher import TablePublisher
+from expert_actors.pool.state import PoolState
 from expert_actors.table import PoolFacts, PoolTable
 from moeray.experts.address import ExpertMask
 from moeray.machine import GIB
@@ -28,8 +28,8 @@ _LAST_HOP_SECONDS = 0.05  # for a hop that a router sent just before it took the
 
 
 class Mover:
-    def __init__(self, ledger: Ledger, roster: Roster, capacity: Capacity) -> None:
-        self.bulletin = Bulletin()
+    def __init__(self, ledger: PoolState, roster: ActorManager, capacity: Capacity) -> None:
+        self.bulletin = TablePublisher()
         self.problem: str | None = None
         self.loader = Loader(ledger, roster, capacity.settings.failover_timeout)
         self._ledger = ledger

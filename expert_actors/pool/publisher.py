@@ -11,7 +11,7 @@ ABSENT_SECONDS = 2.5
 _POLL_SECONDS_IN_REPAIR = 0.2  # routers then wait to hear of its progress
 
 
-class Bulletin:
+class TablePublisher:
     def __init__(self) -> None:
         self.table: PoolTable | None = None
         self._readers: dict[str, tuple[int, float]] = {}  # each one's version, and when it asked

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import ray
 
 from expert_actors.nodes import live_nodes
-from expert_actors.pool.actor_manager import Actor, Roster
+from expert_actors.pool.actor_manager import Actor, ActorManager
 from expert_actors.pool.autoscaler import DeviceRequest
 from expert_actors.pool.capacity import Capacity, Seat
 from expert_actors.pool.hiring import ACTORS_PER_GPU, no_gpu_left
 from expert_actors.pool.policy import autoscale
-from expert_actors.pool.state import Ledger
+from expert_actors.pool.state import PoolState
 from expert_actors.table import PoolSettings
 from moeray.errors import Refused
 from moeray.machine import PROCESS_BYTES, available_memory
@@ -25,7 +25,7 @@ class Scaler:
     """It only sets the size and marks those who leave. The supervisor makes the pool follow."""
 
     def __init__(
-        self, settings: PoolSettings, ledger: Ledger, roster: Roster, capacity: Capacity
+        self, settings: PoolSettings, ledger: PoolState, roster: ActorManager, capacity: Capacity
     ) -> None:
         self._settings = settings
         self._ledger = ledger

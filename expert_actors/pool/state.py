@@ -12,7 +12,7 @@ from moeray.experts.address import ExpertMask
 
 
 @dataclass
-class Ledger:
+class PoolState:
     namespace: str
     wanted_actors: int
     cpu_actors: int | None  # how many of those are not on GPUs; None if none is on one
@@ -34,14 +34,14 @@ class Ledger:
         internal_kv._internal_kv_put(self.namespace, pickle.dumps(self))
 
     @staticmethod
-    def load(namespace: str) -> "Ledger | None":
+    def load(namespace: str) -> "PoolState | None":
         saved = internal_kv._internal_kv_get(namespace)
         return pickle.loads(saved) if saved else None
 
     @staticmethod
     def withdraw_request(namespace: str) -> None:
         """Let the autoscaler take back any machines that the pool asked for."""
-        if (ledger := Ledger.load(namespace)) and ledger.has_asked:
+        if (ledger := PoolState.load(namespace)) and ledger.has_asked:
             ask_for_devices()
 
     @staticmethod

@@ -13,14 +13,14 @@ from ray.exceptions import RayActorError, RayError
 
 from expert_actors.failures import explain, is_foreseen
 from expert_actors.placement.measures import Loads
-from expert_actors.pool.actor_manager import Actor, Roster, back_off
+from expert_actors.pool.actor_manager import Actor, ActorManager, back_off
 from expert_actors.pool.balancer import Balancer
 from expert_actors.pool.capacity import Capacity
 from expert_actors.pool.hiring import require_same_bits
 from expert_actors.pool.mover import Mover
 from expert_actors.pool.reports import News, Report, Reports
 from expert_actors.pool.scaler import Scaler
-from expert_actors.pool.state import Ledger
+from expert_actors.pool.state import PoolState
 from expert_actors.table import PoolSettings
 from moeray.checkpoint.served_model import ServedModel
 from moeray.errors import MoerayError, NotFound, Refused
@@ -47,11 +47,11 @@ class _Errand:
 class Supervisor:
     async def __init__(self, model: ServedModel, settings: PoolSettings) -> None:  # type: ignore[misc]
         self._settings = settings
-        self._ledger = Ledger.load(settings.namespace) or Ledger(
+        self._ledger = PoolState.load(settings.namespace) or PoolState(
             settings.namespace, settings.expert_actors, settings.cpu_actors
         )
         self._capacity = Capacity(model, settings, self._ledger.routers)
-        self._roster = Roster(model, settings, self._ledger)
+        self._roster = ActorManager(model, settings, self._ledger)
         self._roster.adopt()
         self._mover = Mover(self._ledger, self._roster, self._capacity)
         self._balancer = Balancer(settings, self._roster, self._mover, self._capacity)

@@ -26,8 +26,8 @@ def mimo_v2_flash(config: Config) -> ModelSpec:
         return AttentionSpec(
             heads=own(f"{prefix}num_attention_heads", config.num_attention_heads),
             kv_heads=own(f"{prefix}num_key_value_heads", kv_heads),
-            key_width=width,
-            value_width=own(f"{prefix}v_head_dim", config.v_head_dim),
+            head_dim=width,
+            v_head_dim=own(f"{prefix}v_head_dim", config.v_head_dim),
             scale=width**-0.5,
             rope=plain_rope(own(f"{prefix}rope_theta", rope["rope_theta"]), int(rotated)),
             bias=config.attention_bias,
@@ -112,8 +112,8 @@ def deepseek_v3(config: Config) -> ModelSpec:
     attention = _attention(
         config,
         kv_heads=1,
-        key_width=rotated + rank,
-        value_width=rank,
+        head_dim=rotated + rank,
+        v_head_dim=rank,
         scale=(plain + rotated) ** -0.5 * yarn_temperature(config),
         bias=config.attention_bias,
         output_bias=config.attention_bias,
@@ -172,13 +172,13 @@ def _model(
 ) -> ModelSpec:
     usual = {"norm_epsilon": config.rms_norm_eps, "dense_width": config.intermediate_size}
     return ModelSpec(
-        vocabulary=config.vocab_size,
+        vocab_size=config.vocab_size,
         hidden=config.hidden_size,
         max_positions=max_positions(config),
         layers=tuple(layers),
         moe_layers=tuple(filter(has_experts, range(config.num_hidden_layers))),
         experts=experts,
-        tied_head=config.tie_word_embeddings,
+        tie_word_embeddings=config.tie_word_embeddings,
         **usual | particulars,
     )
 
@@ -215,8 +215,8 @@ def _attention(config: Config, partial_rope: bool = False, **particulars: Any) -
     usual = {
         "heads": config.num_attention_heads,
         "kv_heads": config.num_key_value_heads,
-        "key_width": width,
-        "value_width": width,
+        "head_dim": width,
+        "v_head_dim": width,
         "scale": width**-0.5,
         "rope": read_rope(config, width),
     }

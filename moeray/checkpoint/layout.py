@@ -62,10 +62,10 @@ class BlockTensors:
 
 
 def read_outer(checkpoint: Checkpoint, spec: ModelSpec) -> OuterTensors:
-    scope, shape = Scope(checkpoint, ""), (spec.vocabulary, spec.hidden)
+    scope, shape = Scope(checkpoint, ""), (spec.vocab_size, spec.hidden)
     embedding = scope.read("model.embed_tokens.weight", *shape)
     # Like transformers, prefer a stored head even where the config ties it.
-    tied = spec.tied_head and "lm_head.weight" not in scope
+    tied = spec.tie_word_embeddings and "lm_head.weight" not in scope
     head = Weight(embedding) if tied else scope.projection("lm_head", *shape)
     return OuterTensors(embedding, scope.read("model.norm.weight", spec.hidden), head)
 
@@ -75,7 +75,7 @@ def read_layer(checkpoint: Checkpoint, spec: ModelSpec, number: int) -> LayerTen
     attention_norm = layer.read("input_layernorm.weight", hidden)
     scope, attention = layer / "self_attn", spec.layers[number]
     latent = attention.latent
-    output_inputs = attention.heads * (latent or attention).value_width
+    output_inputs = attention.heads * (latent or attention).v_head_dim
     sinks = scope.first_of("sinks", "attention_sink_bias")
     return LayerTensors(
         attention_norm=attention_norm,
@@ -123,13 +123,13 @@ def verify(checkpoint: Checkpoint, spec: ModelSpec) -> None:
 
 
 def _read_heads(scope: Scope, spec: AttentionSpec, hidden: int) -> HeadTensors:
-    queries = scope.projection("q_proj", spec.heads * spec.key_width, hidden, spec.bias)
+    queries = scope.projection("q_proj", spec.heads * spec.head_dim, hidden, spec.bias)
     norms = None
     if spec.qk_norm:
         heads, kv_heads = (spec.heads, spec.kv_heads) if spec.qk_norm == "whole" else (1, 1)
         norms = (
-            scope.read("q_norm.weight", heads * spec.key_width),
-            scope.read("k_norm.weight", kv_heads * spec.key_width),
+            scope.read("q_norm.weight", heads * spec.head_dim),
+            scope.read("k_norm.weight", kv_heads * spec.head_dim),
         )
     return HeadTensors((queries, *scope.keys_and_values(spec, hidden)), norms)
 
@@ -141,13 +141,13 @@ def _read_latent(
     if rank := latent.query_rank:
         norm = scope.read("q_a_layernorm.weight", rank)
         query_down = scope.projection("q_a_proj", rank, hidden, spec.bias), norm
-    expanded = spec.heads * (latent.plain_width + latent.value_width)
+    expanded = spec.heads * (latent.plain_width + latent.v_head_dim)
     return LatentTensors(
         query_down=query_down,
         query=scope.projection("q_b_proj" if rank else "q_proj", queries, rank or hidden),
-        key_down=scope.projection("kv_a_proj_with_mqa", spec.key_width, hidden, spec.bias),
-        latent_norm=scope.read("kv_a_layernorm.weight", spec.value_width),
-        expansion=scope.projection("kv_b_proj", expanded, spec.value_width),
+        key_down=scope.projection("kv_a_proj_with_mqa", spec.head_dim, hidden, spec.bias),
+        latent_norm=scope.read("kv_a_layernorm.weight", spec.v_head_dim),
+        expansion=scope.projection("kv_b_proj", expanded, spec.v_head_dim),
     )
 
 

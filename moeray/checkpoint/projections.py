@@ -59,7 +59,7 @@ class Scope:
         return ExpertWeights(*(self.projection(n, *s) for n, s in zip(names, shapes, strict=True)))
 
     def keys_and_values(self, spec: AttentionSpec, hidden: int) -> tuple[Weight, Weight]:
-        heads, widths = spec.kv_heads, (spec.key_width, spec.value_width)
+        heads, widths = spec.kv_heads, (spec.head_dim, spec.v_head_dim)
         key_scales = "k_proj.weight_scale_inv"
         fused = (
             widths == _MIMO_WIDTHS

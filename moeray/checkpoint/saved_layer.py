@@ -132,7 +132,7 @@ def read_config(folder: Path) -> tuple[LayerConfig, SavedLayer]:
 def read_layer_spec(folder: Path) -> ModelSpec:
     config, saved = read_config(folder)
     return ModelSpec(
-        vocabulary=0,
+        vocab_size=0,
         hidden=config.hidden_size,
         max_positions=0,
         layers=(),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from moeray.checkpoint.files import ModelFiles
 from moeray.checkpoint.version import CheckpointVersion
-from moeray.model.spec import Arithmetic, ModelSpec
+from moeray.model.spec import ModelSpec, Precision
 
 
 @dataclass(frozen=True)
@@ -14,13 +14,13 @@ class ServedModel:
 
     files: ModelFiles
     spec: ModelSpec
-    arithmetic: Arithmetic
+    precision: Precision
     step_tokens: int = 1  # the most in a hop
     version: CheckpointVersion | None = None  # None until a plan has the weights at hand
 
     @property
     def expert_bytes(self) -> int:
-        return self.spec.experts.size(self.arithmetic.itemsize)
+        return self.spec.experts.size(self.precision.itemsize)
 
     @property
     def pool_bytes(self) -> int:
@@ -28,9 +28,9 @@ class ServedModel:
 
     @property
     def router_bytes(self) -> int:
-        spec, itemsize = self.spec, self.arithmetic.itemsize
-        embedding = spec.vocabulary * spec.hidden
-        matrices = (spec.router_parameters - embedding) * (1 if self.arithmetic.int8 else itemsize)
+        spec, itemsize = self.spec, self.precision.itemsize
+        embedding = spec.vocab_size * spec.hidden
+        matrices = (spec.router_parameters - embedding) * (1 if self.precision.int8 else itemsize)
         return matrices + embedding * itemsize
 
     def slots(self, memory: float) -> int:

@@ -10,8 +10,8 @@ from moeray.engine.sampling.sampler import Logits, score
 from moeray.engine.scheduler import Chunk
 from moeray.engine.sequence import Sequence, Update
 from moeray.errors import MoerayError
-from moeray.kernels.interface import Paging
-from moeray.model.batch import Step
+from moeray.kernels.interface import AttentionMetadata
+from moeray.model.batch import Batch
 from moeray.model.decoder import LOGIT_ROWS, Decoder
 
 Outcomes = dict[Sequence, list[Update | MoerayError]]
@@ -19,7 +19,7 @@ Outcomes = dict[Sequence, list[Update | MoerayError]]
 _DRAFT_MASK_SECONDS = 0.02  # a draft runs alone, so its wait for a mask holds up no other request
 
 
-def pack(chunks: list[Chunk]) -> Step:
+def pack(chunks: list[Chunk]) -> Batch:
     tokens = [token for c in chunks for token in c.sequence.tokens[c.start : c.end] + c.draft]
     positions = np.concatenate(
         [np.arange(c.start, c.start + c.rows, dtype=np.int32) for c in chunks]
@@ -31,8 +31,8 @@ def pack(chunks: list[Chunk]) -> Step:
         pages = np.zeros((len(tables), max(map(len, tables))), np.int32)
         for row, table in zip(pages, tables, strict=True):
             row[: len(table)] = table
-        paging[window] = Paging(starts, positions, pages)
-    return Step(np.array(tokens, np.int32), paging)
+        paging[window] = AttentionMetadata(starts, positions, pages)
+    return Batch(np.array(tokens, np.int32), paging)
 
 
 def run_step(decoder: Decoder, chunks: list[Chunk]) -> Outcomes:

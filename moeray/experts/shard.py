@@ -101,7 +101,7 @@ class Shard:
             if not held.issuperset(groups.sizes[:, 0].tolist()):
                 raise LookupError(f"Asked for an expert of layer {layer} that is not held here.")
             work = partial(self.backend.experts, hidden, groups, bank, out)
-            self.backend.repeatable(key and (layer, key), work)
+            self.backend.run_captured(key and (layer, key), work)
             seconds = time.perf_counter() - start
             self.work += work_of(groups)
             self.busy_seconds += seconds

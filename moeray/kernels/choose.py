@@ -5,23 +5,23 @@ import torch
 from moeray.kernels.interface import AnyBackend
 from moeray.kernels.replays import Replays
 from moeray.machine import available_memory, total_memory
-from moeray.model.spec import Arithmetic
+from moeray.model.spec import Precision
 
 
-def cpu_backend(arithmetic: Arithmetic, threads: int) -> AnyBackend:
+def cpu_backend(precision: Precision, threads: int) -> AnyBackend:
     from moeray.kernels.cpu.backend import CpuBackend
 
-    dtype = getattr(torch, arithmetic.dtype)
-    return CpuBackend(dtype, threads, False if arithmetic.portable else None, arithmetic.quantize)
+    dtype = getattr(torch, precision.dtype)
+    return CpuBackend(dtype, threads, False if precision.portable else None, precision.quantize)
 
 
-def gpu_backend(arithmetic: Arithmetic, cuda_graphs: bool = False) -> AnyBackend:
+def gpu_backend(precision: Precision, cuda_graphs: bool = False) -> AnyBackend:
     from moeray.kernels.triton.backend import Target, TritonBackend
     from moeray.kernels.triton.graphs import capture
 
     target = Target.present()
     graphs = Replays(capture) if cuda_graphs and target.device.kind == "cuda" else None
-    return TritonBackend(getattr(torch, arithmetic.dtype), target, graphs, arithmetic.int8)
+    return TritonBackend(getattr(torch, precision.dtype), target, graphs, precision.int8)
 
 
 def why_no_gpu(local: bool) -> str | None:

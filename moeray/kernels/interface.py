@@ -34,7 +34,7 @@ Table = TypeVar("Table")
 
 
 @dataclass(frozen=True)
-class Paging:
+class AttentionMetadata:
     """Where the rows of a step lie in the KV cache. Each sequence's rows are consecutive."""
 
     starts: Indices  # [sequences + 1] first row of each sequence, then the number of rows
@@ -89,7 +89,7 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
     def release(self, cache: Cache, pages: range) -> None:
         """Nobody needs what these hold, so their memory may go back to the system."""
 
-    def page_table(self, paging: Paging, key: Hashable) -> Table:
+    def page_table(self, paging: AttentionMetadata, key: Hashable) -> Table:
         """Prepare a step's `paging`. The table is valid until the next one with that `key`."""
 
     def expert_bytes(self, experts: ExpertSpec) -> int:
@@ -104,10 +104,10 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
     def new_bank(self, experts: ExpertSpec, slots: Mapping[int, Tensor]) -> Bank:
         """Gather one layer's slots, by expert id, for `experts`. The slots are not copied."""
 
-    def repeatable(self, key: Hashable, work: Callable[[], None]) -> None:
+    def run_captured(self, key: Hashable, work: Callable[[], None]) -> None:
         """Run `work`, or replay it. For one `key` it makes the same calls on the same buffers.
 
-        A replay has only the calls to this back end, and never those to `embed`, `export` or
+        A replay has only the calls to this back end, and never those to `embed`, `to_host` or
         `combine`. With None as its key, `work` just runs.
         """
 
@@ -139,7 +139,7 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
     def linear_by_head(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """Multiply each head's part of a row of `x` by its own matrix, into the start of `out`."""
 
-    def paste(self, x: Tensor, out: Tensor) -> None:
+    def copy_columns(self, x: Tensor, out: Tensor) -> None:
         """Copy each row of `x` into the end of that row of `out`."""
 
     def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Table, cache: Cache) -> None:
@@ -152,7 +152,7 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
     def attention(
         self, qkv: Tensor, table: Table, cache: Cache, sinks: Tensor | None, out: Tensor
     ) -> None:
-        """Attend causally from the queries in `qkv` into `out` [rows, heads * value_width]."""
+        """Attend causally from the queries in `qkv` into `out` [rows, heads * v_head_dim]."""
 
     def gate(self, x: Tensor, gate: Gate, experts: Tensor, weights: Tensor) -> None:
         """Choose each row's `experts` int32 [rows, top_k] and their `weights`.
@@ -160,7 +160,7 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
         The best expert comes first, and ties go to the lowest id. A row of NaN gets valid ids.
         """
 
-    def export(self, x: Tensor) -> Rows:
+    def to_host(self, x: Tensor) -> Rows:
         """`x` [rows, hidden] as it travels to the experts, until the next export. It waits."""
 
     def experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from moeray.kernels.devices import Device, as_array, as_tensor
-from moeray.kernels.interface import PAGE_TOKENS, Groups, Indices, Paging, Rows, SpanNorm
+from moeray.kernels.interface import PAGE_TOKENS, AttentionMetadata, Groups, Indices, Rows, SpanNorm
 from moeray.kernels.routing import route
 from moeray.kernels.slots import PlainSlots
 from moeray.model.spec import INT8_BLOCK, Activation, AttentionSpec, ExpertSpec, GateSpec
@@ -31,8 +31,8 @@ Bank = tuple[Activation, dict[int, ExpertWeights]]
 @dataclass(frozen=True)
 class Cache:
     attention: AttentionSpec
-    keys: Tensor  # [pages, PAGE_TOKENS, kv_heads, key_width]
-    values: Tensor  # [pages, PAGE_TOKENS, kv_heads, stored_value_width]
+    keys: Tensor  # [pages, PAGE_TOKENS, kv_heads, head_dim]
+    values: Tensor  # [pages, PAGE_TOKENS, kv_heads, stored_v_head_dim]
 
 
 class ReferenceBackend:
@@ -72,14 +72,14 @@ class ReferenceBackend:
         shape = (pages, PAGE_TOKENS, attention.kv_heads)
         return Cache(
             attention,
-            torch.empty(*shape, attention.key_width, dtype=self.dtype),
-            torch.empty(*shape, attention.stored_value_width, dtype=self.dtype),
+            torch.empty(*shape, attention.head_dim, dtype=self.dtype),
+            torch.empty(*shape, attention.stored_v_head_dim, dtype=self.dtype),
         )
 
     def release(self, cache: Cache, pages: range) -> None:
         pass
 
-    def page_table(self, paging: Paging, key: Hashable) -> Paging:
+    def page_table(self, paging: AttentionMetadata, key: Hashable) -> AttentionMetadata:
         return paging
 
     def expert_bytes(self, experts: ExpertSpec) -> int:
@@ -92,7 +92,7 @@ class ReferenceBackend:
         view = PlainSlots(experts, self.dtype).view
         return experts.activation, {expert: view(slot) for expert, slot in slots.items()}
 
-    def repeatable(self, key: Hashable, work: Callable[[], None]) -> None:
+    def run_captured(self, key: Hashable, work: Callable[[], None]) -> None:
         work()
 
     def forget(self) -> None:
@@ -128,10 +128,12 @@ class ReferenceBackend:
         products = matrix(x).flatten(1)
         out[:, : products.shape[1]] = products
 
-    def paste(self, x: Tensor, out: Tensor) -> None:
+    def copy_columns(self, x: Tensor, out: Tensor) -> None:
         out[:, -x.shape[1] :] = x
 
-    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Paging, cache: Cache) -> None:
+    def rope_and_cache(
+        self, qkv: Tensor, rotations: Tensor, table: AttentionMetadata, cache: Cache
+    ) -> None:
         queries, keys, values = _split_heads(qkv, cache.attention)
         for rows, positions, pages in _sequences(table):
             cos, sin = rotations[positions, :, None].unbind(1)
@@ -144,7 +146,7 @@ class ReferenceBackend:
             cache.values[slots] = values[rows].to(self.dtype)
 
     def attention(
-        self, qkv: Tensor, table: Paging, cache: Cache, sinks: Tensor | None, out: Tensor
+        self, qkv: Tensor, table: AttentionMetadata, cache: Cache, sinks: Tensor | None, out: Tensor
     ) -> None:
         spec = cache.attention
         queries, _, _ = _split_heads(qkv, spec)
@@ -158,7 +160,7 @@ class ReferenceBackend:
                 for stored in (cache.keys, cache.values)
             )
             if spec.latent:
-                values = keys[..., -spec.value_width :]
+                values = keys[..., -spec.v_head_dim :]
             scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) * spec.scale
             distance = positions[:, None] - seen
             scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
@@ -175,7 +177,7 @@ class ReferenceBackend:
         ):
             out.copy_(result)
 
-    def export(self, x: Tensor) -> Rows:
+    def to_host(self, x: Tensor) -> Rows:
         return as_array(x.to(self.dtype, copy=True))
 
     def experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:
@@ -185,7 +187,7 @@ class ReferenceBackend:
             weights, rows = experts[expert], as_tensor(x[groups.tokens[start : start + size]])
             gate = _project(weights.gate, rows) if weights.gate else None
             inner = _activate(activation, _project(weights.up, rows), gate)
-            out[start : start + size] = self.export(_project(weights.down, inner.to(self.dtype)))
+            out[start : start + size] = self.to_host(_project(weights.down, inner.to(self.dtype)))
             start += size
 
     def combine(self, parts: Sequence[Rows], rows: Indices, weights: Tensor, out: Tensor) -> None:
@@ -224,20 +226,20 @@ def _split_heads(qkv: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor, Tens
     """Views of the queries, keys and values, each [rows, its heads, its width]."""
     queries, keys, values = qkv.split(
         [
-            spec.heads * spec.key_width,
-            spec.kv_heads * spec.key_width,
-            spec.kv_heads * spec.stored_value_width,
+            spec.heads * spec.head_dim,
+            spec.kv_heads * spec.head_dim,
+            spec.kv_heads * spec.stored_v_head_dim,
         ],
         dim=1,
     )
     return (
         queries.unflatten(1, (spec.heads, -1)),
         keys.unflatten(1, (spec.kv_heads, -1)),
-        values.unflatten(1, (spec.kv_heads, spec.stored_value_width)),
+        values.unflatten(1, (spec.kv_heads, spec.stored_v_head_dim)),
     )
 
 
-def _sequences(paging: Paging) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _sequences(paging: AttentionMetadata) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each sequence's rows, their positions and its pages."""
     for (start, stop), pages in zip(pairwise(paging.starts), paging.pages, strict=True):
         positions = torch.from_numpy(paging.positions[start:stop]).long()

@@ -14,7 +14,7 @@ from moeray.quant.formats import Weight
 Matrix = object  # in the back end's own layout
 
 
-class Heads:
+class Attention:
     def __init__(
         self, tensors: HeadTensors, spec: AttentionSpec, epsilon: float, backend: AnyBackend
     ) -> None:

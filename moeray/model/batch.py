@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from moeray.kernels.interface import Indices, Paging
+from moeray.kernels.interface import AttentionMetadata, Indices
 
 # Triton compiles a kernel again for a buffer that does not start on 16 bytes.
 ALIGNMENT = 4
@@ -14,11 +14,11 @@ _FEW_ROWS = 12  # a token and the longest draft
 
 
 @dataclass(frozen=True)
-class Step:
+class Batch:
     """Chunks of several sequences, packed with no padding."""
 
     tokens: Indices  # [rows]
-    paging: Mapping[int | None, Paging]  # for the layers of each window
+    paging: Mapping[int | None, AttentionMetadata]  # for the layers of each window
 
     @property
     def sequences(self) -> int:
@@ -31,14 +31,14 @@ class Step:
         return rows == self.sequences or (self.sequences == 1 and rows <= _FEW_ROWS)
 
 
-def cut(step: Step, count: int) -> dict[range, Step]:
+def cut(step: Batch, count: int) -> dict[range, Batch]:
     """At most `count` runs of rows, in order. A cut may fall inside a chunk."""
     rows = len(step.tokens)
     if count == 1:
         return {range(rows): step}
     starts = {rows * part // count // ALIGNMENT * ALIGNMENT for part in range(count)}
     return {
-        range(start, stop): Step(
+        range(start, stop): Batch(
             step.tokens[start:stop],
             {window: _part(paging, start, stop) for window, paging in step.paging.items()},
         )
@@ -46,7 +46,7 @@ def cut(step: Step, count: int) -> dict[range, Step]:
     }
 
 
-def _part(paging: Paging, start: int, stop: int) -> Paging:
+def _part(paging: AttentionMetadata, start: int, stop: int) -> AttentionMetadata:
     first, last = np.searchsorted(paging.starts, [start, stop - 1], side="right") - 1
     starts = paging.starts[first : last + 2].clip(start, stop) - start
-    return Paging(starts, paging.positions[start:stop], paging.pages[first : last + 1])
+    return AttentionMetadata(starts, paging.positions[start:stop], paging.pages[first : last + 1])

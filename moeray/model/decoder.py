@@ -11,8 +11,8 @@ from torch import Tensor
 
 from moeray.kernels.interface import AnyBackend, Indices
 from moeray.model.activations import Activations
-from moeray.model.batch import Step, cut
-from moeray.model.moe import Mixer
+from moeray.model.batch import Batch, cut
+from moeray.model.moe import MoEBlock
 from moeray.model.overlap import Overlap
 from moeray.model.spec import CacheSize, ModelSpec, RopeSpec
 from moeray.model.weights import Weights
@@ -24,7 +24,12 @@ class Decoder:
     """Results are views of its buffers, valid until the next call."""
 
     def __init__(
-        self, spec: ModelSpec, weights: Weights, backend: AnyBackend, mixer: Mixer, cache: CacheSize
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        backend: AnyBackend,
+        mixer: MoEBlock,
+        cache: CacheSize,
     ) -> None:
         self.spec = spec
         self.mixer = mixer
@@ -32,7 +37,7 @@ class Decoder:
         self._weights = weights
         self._backend = backend
         self._workspace = mixer.workspace
-        logits = backend.device.empty(LOGIT_ROWS, spec.vocabulary)
+        logits = backend.device.empty(LOGIT_ROWS, spec.vocab_size)
         self._logits = [logits[:rows] for rows in range(LOGIT_ROWS + 1)]
         self._caches = [
             backend.new_cache(layer, cache.pages[layer.window]) for layer in spec.layers
@@ -41,7 +46,7 @@ class Decoder:
         tables = {rope: backend.device.copy(_rotations(rope, cache.positions)) for rope in ropes}
         self._rotations = [tables[layer.rope] for layer in spec.layers]
 
-    def run(self, step: Step) -> tuple[Tensor, Indices]:
+    def run(self, step: Batch) -> tuple[Tensor, Indices]:
         """What `logits` takes [rows, hidden], and the routing [MoE layers, rows, top_k]."""
         rows = len(step.tokens)
         buffers = self._workspace.for_rows(range(rows))
@@ -70,14 +75,14 @@ class Decoder:
             for pages in unused[layer.window]:
                 self._backend.release(cache, pages)
 
-    def _layers(self, number: int, rows: range, step: Step, overlapped: bool) -> Iterator[None]:
+    def _layers(self, number: int, rows: range, step: Batch, overlapped: bool) -> Iterator[None]:
         """Take one micro-batch through every layer, pausing while it is with the experts."""
         backend, buffers = self._backend, self._workspace.for_rows(rows)
         shape = (number, rows.start, rows.stop, step.sequences) if step.recurs else None
         tables = {w: backend.page_table(paging, (number, w)) for w, paging in step.paging.items()}
         for layer, attention in enumerate(self.spec.layers):
             first_half = partial(self._first_half, layer, tables[attention.window], buffers)
-            backend.repeatable(shape and (layer, shape), first_half)
+            backend.run_captured(shape and (layer, shape), first_half)
             yield from self.mixer.finish(layer, buffers, overlapped)
 
     def _first_half(self, layer: int, table: object, buffers: Activations) -> None:

@@ -14,15 +14,15 @@ from moeray.model.attention import pack_together, span_norm
 from moeray.model.spec import AttentionSpec
 
 
-class LatentHeads:
+class MLAAttention:
     def __init__(self, tensors: LatentTensors, spec: AttentionSpec, backend: AnyBackend) -> None:
         latent = spec.latent
         assert latent
-        rank, plain, rotated = spec.value_width, latent.plain_width, spec.rope.width
+        rank, plain, rotated = spec.v_head_dim, latent.plain_width, spec.rope.width
         self._backend = backend
-        self._key_width = spec.key_width
+        self._head_dim = spec.head_dim
         self._query_width = spec.heads * (plain + rotated)
-        self._output_width = spec.heads * latent.value_width
+        self._output_width = spec.heads * latent.v_head_dim
 
         self._query = pack_together(backend, tensors.query)
         self._query_down = None
@@ -42,7 +42,7 @@ class LatentHeads:
         self._key_norm = span_norm(backend, [tensors.latent_norm], latent.epsilon, rotated)
 
         expansions = tensors.expansion.expand().unflatten(0, (spec.heads, -1))
-        absorbing = expansions.new_zeros(spec.heads, spec.key_width, plain + rotated)
+        absorbing = expansions.new_zeros(spec.heads, spec.head_dim, plain + rotated)
         absorbing[:, torch.arange(rotated), plain + halves] = 1
         absorbing[:, rotated:, :plain] = expansions[:, :plain].mT
         self._absorbing = backend.pack_by_head(absorbing)
@@ -50,10 +50,10 @@ class LatentHeads:
 
     def project(self, buffers: Activations, qkv: Tensor) -> None:
         backend, x = self._backend, buffers.normed
-        key, queries = buffers("key", self._key_width), buffers("queries", self._query_width)
+        key, queries = buffers("key", self._head_dim), buffers("queries", self._query_width)
         backend.linear(x, self._key, key)
         backend.norm_spans(key, self._key_norm)
-        backend.paste(key, qkv)
+        backend.copy_columns(key, qkv)
         if self._query_down:
             rank, down, norm = self._query_down
             backend.linear(x, down, x := buffers("low rank", rank))

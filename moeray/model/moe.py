@@ -9,7 +9,7 @@ from torch import Tensor
 from moeray.kernels.interface import AnyBackend, Indices, Rows
 from moeray.model.activations import Activations, Workspace
 from moeray.model.spec import ModelSpec
-from moeray.model.weights import Block, Network
+from moeray.model.weights import MLP, Block
 from moeray.results import LayerOutput
 
 
@@ -21,7 +21,7 @@ class Experts(Protocol):
     def settle(self) -> None: ...
 
 
-class Mixer:
+class MoEBlock:
     """It reads `normed` from a step's buffers, and writes `update`."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Mixer:
             return
         backend, block = self._backend, self._blocks[layer]
         choices = backend.device.fetch(buffers.experts, wait=False)
-        hidden = backend.export(buffers.normed)
+        hidden = backend.to_host(buffers.normed)
         if overlapped:  # a failover needs it after the next micro-batch's export
             hidden = hidden.copy()
         routing = buffers.routing[index]
@@ -86,7 +86,7 @@ class Mixer:
         output, weights = (tensor.cpu().numpy() for tensor in (buffers.update, buffers.weights))
         return LayerOutput(output, buffers.routing[self._pool_layers[layer]], weights)
 
-    def _feed_forward(self, network: Network, buffers: Activations, out: Tensor) -> None:
+    def _feed_forward(self, network: MLP, buffers: Activations, out: Tensor) -> None:
         inner = buffers("inner", network.width)
         self._backend.linear(buffers.normed, network.gate_up, inner)
         self._backend.linear(inner, network.down, out)

@@ -37,7 +37,7 @@ class LatentSpec:
 
     query_rank: int | None
     plain_width: int  # of a head's query, without its rotated values
-    value_width: int  # of a head's output
+    v_head_dim: int  # of a head's output
     interleaved: bool  # the checkpoint rotates neighbours, not halves
     epsilon: float = 1e-6
 
@@ -48,8 +48,8 @@ class AttentionSpec:
 
     heads: int
     kv_heads: int
-    key_width: int
-    value_width: int
+    head_dim: int
+    v_head_dim: int
     scale: float
     rope: RopeSpec
     window: int | None = None  # how many positions a query sees, counting its own
@@ -63,35 +63,35 @@ class AttentionSpec:
     def __post_init__(self) -> None:
         if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads:
             raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} key heads")
-        if not 0 < self.rope.width <= self.key_width:
-            raise ValueError(f"heads of width {self.key_width} cannot be rotated in pairs")
+        if not 0 < self.rope.width <= self.head_dim:
+            raise ValueError(f"heads of width {self.head_dim} cannot be rotated in pairs")
         if self.window is not None and self.window < 1:
             raise ValueError(f"a window cannot have {self.window} positions")
 
     @property
-    def stored_value_width(self) -> int:
-        return 0 if self.latent else self.value_width
+    def stored_v_head_dim(self) -> int:
+        return 0 if self.latent else self.v_head_dim
 
     @property
     def kv_width(self) -> int:
         """The values that one token adds to the cache."""
-        return self.kv_heads * (self.key_width + self.stored_value_width)
+        return self.kv_heads * (self.head_dim + self.stored_v_head_dim)
 
     @property
     def qkv_width(self) -> int:
-        return self.heads * self.key_width + self.kv_width
+        return self.heads * self.head_dim + self.kv_width
 
     @property
     def output_width(self) -> int:
-        return self.heads * self.value_width
+        return self.heads * self.v_head_dim
 
     def parameters(self, hidden: int) -> int:
         if not (latent := self.latent):
             return (self.qkv_width + self.output_width) * hidden
         queries = self.heads * (latent.plain_width + self.rope.width)
         query = latent.query_rank * (hidden + queries) if latent.query_rank else hidden * queries
-        output = self.heads * latent.value_width * (self.value_width + hidden)
-        return query + (hidden + queries) * self.key_width + output
+        output = self.heads * latent.v_head_dim * (self.v_head_dim + hidden)
+        return query + (hidden + queries) * self.head_dim + output
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ class ModelSpec:
     The pool knows only the layers that have experts, and counts them from 0.
     """
 
-    vocabulary: int
+    vocab_size: int
     hidden: int
     max_positions: int
     layers: tuple[AttentionSpec, ...]
@@ -184,7 +184,7 @@ class ModelSpec:
     dense_width: int = 0
     shared_width: int = 0  # of the expert that every token goes to, which the router runs
     shared_gate: bool = False  # a sigmoid weighs that expert
-    tied_head: bool = False
+    tie_word_embeddings: bool = False
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
@@ -221,11 +221,11 @@ class ModelSpec:
         moe, dense = len(self.moe_layers), max(len(self.layers) - len(self.moe_layers), 0)
         widths = moe * (self.experts.count + 3 * self.shared_width) + dense * 3 * self.dense_width
         attention = sum(layer.parameters(self.hidden) for layer in self.layers)
-        return attention + (widths + 2 * self.vocabulary) * self.hidden
+        return attention + (widths + 2 * self.vocab_size) * self.hidden
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class Precision:
     """How to compute. With the model and the kind of device, this decides a result's bits."""
 
     dtype: DType = "bfloat16"

@@ -3,10 +3,10 @@
 import numpy as np
 
 from moeray.kernels.grouping import group_assignments
-from moeray.kernels.interface import AnyBackend, Indices, Paging, Rows, warm_up_sizes
-from moeray.model.batch import Step
+from moeray.kernels.interface import AnyBackend, AttentionMetadata, Indices, Rows, warm_up_sizes
+from moeray.model.batch import Batch
 from moeray.model.decoder import LOGIT_ROWS, Decoder
-from moeray.model.moe import Mixer
+from moeray.model.moe import MoEBlock
 
 
 class Echo:
@@ -30,11 +30,13 @@ def warm_up(decoder: Decoder, backend: AnyBackend, max_rows: int) -> None:
     """Every row is the first token of a sequence, and they all use one page."""
     for rows in warm_up_sizes(backend, max_rows):
         zeros = np.zeros(rows, np.int32)
-        paging = Paging(np.arange(rows + 1, dtype=np.int32), zeros, zeros.reshape(rows, 1))
-        hidden, _ = decoder.run(Step(zeros, dict.fromkeys(decoder.spec.windows, paging)))
+        paging = AttentionMetadata(
+            np.arange(rows + 1, dtype=np.int32), zeros, zeros.reshape(rows, 1)
+        )
+        hidden, _ = decoder.run(Batch(zeros, dict.fromkeys(decoder.spec.windows, paging)))
         decoder.logits(hidden[:LOGIT_ROWS])
 
 
-def warm_up_mixer(mixer: Mixer, backend: AnyBackend, max_rows: int) -> None:
+def warm_up_mixer(mixer: MoEBlock, backend: AnyBackend, max_rows: int) -> None:
     for rows in warm_up_sizes(backend, max_rows):
         mixer.mix(0, np.zeros((rows, mixer.workspace.spec.hidden), np.float32))

@@ -13,8 +13,8 @@ from moeray.checkpoint.layout import (
 )
 from moeray.checkpoint.tensors import Checkpoint
 from moeray.kernels.interface import AnyBackend
-from moeray.model.attention import Heads, Matrix, pack_together
-from moeray.model.mla import LatentHeads
+from moeray.model.attention import Attention, Matrix, pack_together
+from moeray.model.mla import MLAAttention
 from moeray.model.spec import AttentionSpec, GateSpec, ModelSpec
 from moeray.quant.formats import ExpertWeights
 
@@ -22,7 +22,7 @@ _ONE_SIGMOID = GateSpec("sigmoid", normalise=False)
 
 
 @dataclass(frozen=True)
-class Network:
+class MLP:
     """A dense layer's feed-forward network, or a shared expert."""
 
     width: int
@@ -33,7 +33,7 @@ class Network:
 @dataclass(frozen=True)
 class LayerWeights:
     attention_norm: Tensor
-    heads: Heads | LatentHeads
+    heads: Attention | MLAAttention
     sinks: Tensor | None
     output: Matrix
     gate_norm: Tensor
@@ -42,7 +42,7 @@ class LayerWeights:
 @dataclass(frozen=True)
 class Block:
     gate: object | None  # None in a dense layer
-    local: Network | None
+    local: MLP | None
     shared_gate: object | None
 
 
@@ -87,19 +87,19 @@ def _pack_layer(
     copy = backend.device.copy
     return LayerWeights(
         attention_norm=copy(tensors.attention_norm),
-        heads=LatentHeads(tensors.heads, attention, backend)
+        heads=MLAAttention(tensors.heads, attention, backend)
         if isinstance(tensors.heads, LatentTensors)
-        else Heads(tensors.heads, attention, spec.norm_epsilon, backend),
+        else Attention(tensors.heads, attention, spec.norm_epsilon, backend),
         sinks=None if tensors.sinks is None else copy(tensors.sinks),
         output=pack_together(backend, tensors.output),
         gate_norm=copy(tensors.gate_norm),
     )
 
 
-def _pack_network(network: ExpertWeights, spec: ModelSpec, backend: AnyBackend) -> Network:
+def _pack_network(network: ExpertWeights, spec: ModelSpec, backend: AnyBackend) -> MLP:
     up = network.up
     if network.gate:
         first = backend.pack_gated(network.gate.expand(), up.expand())
     else:
         first = backend.pack(up.expand(), up.bias, spec.experts.activation)
-    return Network(len(up.values), first, pack_together(backend, network.down))
+    return MLP(len(up.values), first, pack_together(backend, network.down))

@@ -9,7 +9,7 @@ _MOST_WAITING = 64  # tokens of such a run, which are all decoded again with eac
 _SURROGATES = 0xD800  # decoded text has none, so they can stand for tokens that have no text
 
 
-class TextStream:
+class Detokenizer:
     """One answer's detokeniser, which also looks for its stop strings."""
 
     def __init__(
@@ -70,7 +70,7 @@ class TextOffsets:
     def __init__(
         self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], start: int = 0
     ) -> None:
-        self._stream = TextStream(decode, prompt, ())
+        self._stream = Detokenizer(decode, prompt, ())
         self._length = start
 
     def push(self, token: int) -> int:

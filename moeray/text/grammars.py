@@ -19,12 +19,12 @@ _NO_ARGUMENTS = {"additionalProperties": False}
 class Grammars:
     """The tokenizer as llguidance sees it, and the workers that run grammars with it."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._tokens: LLTokenizer | None = None
         self._workers: Workers | None = None
         if tokenizer.source is not None and tokenizer.end_tokens:
-            size, ends = max(vocabulary, len(tokenizer.source)), sorted(tokenizer.end_tokens)
+            size, ends = max(vocab_size, len(tokenizer.source)), sorted(tokenizer.end_tokens)
             description = tokenizer.source.backend_tokenizer.to_str()
             try:
                 self._tokens = LLTokenizer(description, size, ends, slices=[])

@@ -18,10 +18,10 @@ from moeray.engine.sequence import Sequence, Update
 from moeray.errors import InvalidRequest, MoerayError, StartupError
 from moeray.grammar.matcher import Matcher
 from moeray.text.chat.calls import PLAIN_LIST, CallFormat
-from moeray.text.chat.output_parser import Reader
-from moeray.text.detokenizer import TextStream
+from moeray.text.chat.output_parser import OutputParser
+from moeray.text.detokenizer import Detokenizer
 from moeray.text.grammars import Grammars
-from moeray.text.output_processor import Answer
+from moeray.text.output_processor import OutputProcessor
 from moeray.text.prompts import ReadPrompt, check_fit, check_ids, read_prompt
 from moeray.text.request import MAX_LOGPROBS, MAX_ROUTED, GenerationRequest
 from moeray.text.tokenizer import Tokenizer
@@ -46,18 +46,18 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
 class Prepared:
     """A request that is ready for the engine."""
 
-    answers: list[Answer]  # the `n` to the first prompt, then those to the next
+    answers: list[OutputProcessor]  # the `n` to the first prompt, then those to the next
     matcher: Matcher | None  # close it when they have ended
 
 
 @dataclass(frozen=True)
-class Preparer:
+class InputProcessor:
     """Checks a request against the model, and makes its sequences."""
 
     tokenizer: Tokenizer
     grammars: Grammars
     defaults: Mapping[str, Any]
-    vocabulary: int
+    vocab_size: int
     max_model_len: int
     assignments: int = 0  # of one token, over all layers
 
@@ -65,14 +65,14 @@ class Preparer:
         self, request: GenerationRequest, report: Report, abandoned: threading.Event
     ) -> Prepared:
         """It gives up soon after `abandoned` is set."""
-        check_ids([*request.logit_bias, *request.stop_token_ids], self.vocabulary)
+        check_ids([*request.logit_bias, *request.stop_token_ids], self.vocab_size)
         prompts = []
         for given in request.prompts:
             if abandoned.is_set():
                 raise CancelledError
             prompt = read_prompt(self.tokenizer, given, request, self.max_model_len, abandoned)
             check_fit(prompt.tokens, request.max_tokens, self.max_model_len)
-            check_ids(prompt.tokens, self.vocabulary)
+            check_ids(prompt.tokens, self.vocab_size)
             prompts.append(prompt)
         self._check_details(request, request.n * sum(len(prompt.tokens) for prompt in prompts))
         matcher = self.grammars.compile(request, self._call_format(request), abandoned)
@@ -96,9 +96,11 @@ class Preparer:
                 salt=request.cache_salt,
                 request=identity,
             )
-            text = TextStream(self.tokenizer.decode, prompt.tokens, request.stop, hidden_stops)
+            text = Detokenizer(self.tokenizer.decode, prompt.tokens, request.stop, hidden_stops)
             reader = self._reader(request, prompt)
-            answers.append(Answer(index, sequence, self.tokenizer, text, reader, stop_tokens))
+            answers.append(
+                OutputProcessor(index, sequence, self.tokenizer, text, reader, stop_tokens)
+            )
         return Prepared(answers, matcher)
 
     def _check_details(self, request: GenerationRequest, tokens: int) -> None:
@@ -123,7 +125,7 @@ class Preparer:
         )
         if request.logit_bias or strengths != (1, 0, 0):
             rule["penalties"] = Penalties(
-                self.vocabulary, prompt.tokens, request.logit_bias, *strengths
+                self.vocab_size, prompt.tokens, request.logit_bias, *strengths
             )
         if matcher:
             rule["constraint"] = self._constraint(matcher, index, request, prompt)
@@ -132,7 +134,7 @@ class Preparer:
     def _constraint(
         self, matcher: Matcher, index: int, request: GenerationRequest, prompt: ReadPrompt
     ) -> Constraint:
-        ends = [token for token in self.tokenizer.end_tokens if token < self.vocabulary]
+        ends = [token for token in self.tokenizer.end_tokens if token < self.vocab_size]
         calls = self.grammars.opening_tokens(self._call_format(request)).values()
         if not (thinking := prompt.thinking):
             return Constraint(matcher, index, ends, calls)
@@ -147,7 +149,9 @@ class Preparer:
         template = self.tokenizer.template
         return template.call_format if template and request.callable_tools else None
 
-    def _reader(self, request: GenerationRequest, prompt: ReadPrompt) -> Reader:
+    def _reader(self, request: GenerationRequest, prompt: ReadPrompt) -> OutputParser:
         tools = {tool.name: tool for tool in request.callable_tools}
         most_calls = None if request.parallel_tool_calls else 1
-        return Reader(prompt.thinking, prompt.opened, self._call_format(request), tools, most_calls)
+        return OutputParser(
+            prompt.thinking, prompt.opened, self._call_format(request), tools, most_calls
+        )

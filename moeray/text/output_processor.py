@@ -5,12 +5,12 @@ from collections.abc import Collection
 from moeray.engine.sampling.sampler import Score
 from moeray.engine.sequence import Sequence, Update
 from moeray.results import Generation, TokenLogprob
-from moeray.text.chat.output_parser import Reader
-from moeray.text.detokenizer import TextStream
+from moeray.text.chat.output_parser import OutputParser
+from moeray.text.detokenizer import Detokenizer
 from moeray.text.tokenizer import Tokenizer
 
 
-class Answer:
+class OutputProcessor:
     """Turns one sequence's updates into text, reasoning and tool calls."""
 
     def __init__(
@@ -18,8 +18,8 @@ class Answer:
         index: int,
         sequence: Sequence,
         tokenizer: Tokenizer,
-        text: TextStream,
-        reader: Reader,
+        text: Detokenizer,
+        reader: OutputParser,
         stop_tokens: Collection[int],
     ) -> None:
         self.sequence = sequence

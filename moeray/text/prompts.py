@@ -49,7 +49,7 @@ def check_fit(tokens: list[int], max_tokens: int | None, longest: int) -> None:
         raise ContextLengthExceeded(len(tokens), longest)
 
 
-def check_ids(tokens: list[int], vocabulary: int) -> None:
+def check_ids(tokens: list[int], vocab_size: int) -> None:
     for token in min(tokens, default=0), max(tokens, default=0):
-        if not 0 <= token < vocabulary:
-            raise InvalidRequest(f"Token id {token} is out of range 0 to {vocabulary - 1}.")
+        if not 0 <= token < vocab_size:
+            raise InvalidRequest(f"Token id {token} is out of range 0 to {vocab_size - 1}.")

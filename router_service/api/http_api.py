@@ -114,14 +114,14 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
     async def new_writer(
         body: CompletionBody | ChatBody, request: GenerationRequest, id: str
     ) -> Writer:
-        preparer = service.preparer
+        input_processor = service.input_processor
         if isinstance(body, ChatBody):
-            return ChatWriter(id, model, request, preparer.grammars, bool(body.stream))
+            return ChatWriter(id, model, request, input_processor.grammars, bool(body.stream))
         texts = []
         if body.echo or request.logprobs is not None:
-            read = partial(read_prompt_texts, preparer.tokenizer, request, bool(body.echo))
+            read = partial(read_prompt_texts, input_processor.tokenizer, request, bool(body.echo))
             texts = await service.read_again(request, read)
-        return CompletionWriter(id, model, request, preparer.tokenizer, texts)
+        return CompletionWriter(id, model, request, input_processor.tokenizer, texts)
 
     async def answer(body: CompletionBody | ChatBody, record: RequestRecord) -> Response:
         check_model(body.model)

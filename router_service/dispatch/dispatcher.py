@@ -11,14 +11,14 @@ from typing import Protocol
 
 import numpy as np
 
-from expert_actors.links.interface import Batch, Link, LinkError, Reply, ResourceError
+from expert_actors.links.interface import HopInput, Link, LinkError, Reply, ResourceError
 from expert_actors.table import Member
 from moeray.errors import Unavailable
 from moeray.kernels.grouping import Grouping, group_assignments, work_of
 from moeray.kernels.interface import Groups, Indices, Rows
-from router_service.dispatch.hop_stats import Accounts
+from router_service.dispatch.hop_stats import HopStats
 from router_service.dispatch.peer import Peer
-from router_service.dispatch.routing_table import Directory
+from router_service.dispatch.routing_table import RoutingTable
 from router_service.metrics.pool import PoolMetrics
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class _Call:
 
     peer: Peer
     groups: Groups
-    batch: Batch
+    batch: HopInput
     failures: int  # the peer's, when this was sent
     link: Link | None = None  # once it is on its way
     error: LinkError | None = None  # or why it never was
@@ -65,26 +65,26 @@ class Dispatcher:
     """One thread sends and receives. Several hops may be in flight, and are received in order."""
 
     def __init__(
-        self, directory: Directory, reach: Reach, metrics: PoolMetrics, queued_work: int = 0
+        self, routing_table: RoutingTable, reach: Reach, metrics: PoolMetrics, queued_work: int = 0
     ) -> None:
         """`queued_work` is how much of other routers' work a hop may have to wait for."""
-        self._directory = directory
+        self._routing_table = routing_table
         self._reach = reach
         self._metrics = metrics
         self._queued_work = queued_work
-        self._accounts = Accounts(metrics)
+        self._stats = HopStats(metrics)
 
     def send(self, layer: int, hidden: Rows, choices: Indices) -> Hop:
         """Start the experts `choices` [tokens, top_k] on `hidden`. Both must stay as they are."""
-        view = self._directory.wait_for(layer)
+        view = self._routing_table.wait_for(layer)
         paces = np.array([peer.pace for peer in view.peers])
         grouping = group_assignments(choices, view.holds[layer], paces)
-        batches: dict[str, Batch] = {}
+        batches: dict[str, HopInput] = {}
         calls = []
         for index, groups in grouping.groups.items():
             peer = view.peers[index]
             if (node := peer.member.host.node_id) not in batches:
-                batches[node] = Batch(layer, hidden, [])
+                batches[node] = HopInput(layer, hidden, [])
             batches[node].wanted.append(groups.tokens)
             calls.append(_Call(peer, groups, batches[node], peer.failures))
         hop = Hop(layer, hidden, choices, grouping, view.peers, calls, time.perf_counter())
@@ -101,7 +101,7 @@ class Dispatcher:
 
     def settle(self) -> None:
         """Count the hops that have been received. Call it after each step."""
-        self._accounts.settle()
+        self._stats.settle()
 
     def _start(self, call: _Call) -> None:
         peer = call.peer
@@ -114,18 +114,18 @@ class Dispatcher:
 
     def _fail_over(self, hop: Hop) -> tuple[Hop, list[Rows]]:
         """Send it until it succeeds. After a wait for a repair, the timeout begins again."""
-        directory, repairs = self._directory, 0
-        give_up_at = time.perf_counter() + directory.timeout
+        routing_table, repairs = self._routing_table, 0
+        give_up_at = time.perf_counter() + routing_table.timeout
         while time.perf_counter() <= give_up_at:
             self._metrics.failovers.inc()
-            progress = directory.repair_progress
+            progress = routing_table.repair_progress
             hop = self.send(hop.layer, hop.hidden, hop.choices)
-            if directory.repair_progress != progress and repairs < _MOST_REPAIRS:
-                give_up_at, repairs = time.perf_counter() + directory.timeout, repairs + 1
+            if routing_table.repair_progress != progress and repairs < _MOST_REPAIRS:
+                give_up_at, repairs = time.perf_counter() + routing_table.timeout, repairs + 1
             if (rows := self._collect(hop)) is not None:
                 return hop, rows
         cause = next((f": {call.error}" for call in hop.calls if call.error), "")
-        raise Unavailable(f"No actor ran a step within {directory.timeout:g} s{cause}.")
+        raise Unavailable(f"No actor ran a step within {routing_table.timeout:g} s{cause}.")
 
     def _collect(self, hop: Hop) -> list[Rows] | None:
         """Every actor's rows, or None if any failed. Only work that is used is counted."""
@@ -137,7 +137,7 @@ class Dispatcher:
                 timings.append((reply.busy_seconds, time.perf_counter() - hop.sent_at))
         if len(rows) < len(hop.calls):
             return None
-        self._accounts.note(hop.layer, hop.grouping, hop.peers, timings)
+        self._stats.note(hop.layer, hop.grouping, hop.peers, timings)
         return rows
 
     def _await(self, call: _Call, since: float) -> Reply | None:
@@ -163,8 +163,8 @@ class Dispatcher:
         is_news = isinstance(error, ResourceError) and not isinstance(peer.error, ResourceError)
         level = logging.WARNING if is_news else logging.DEBUG
         logger.log(level, "A hop to actor %d failed, and is sent again: %s.", peer.member.id, error)
-        self._directory.suspect(peer, error)
-        self._reach.when_answering(peer.member, lambda: self._directory.clear(peer))
+        self._routing_table.suspect(peer, error)
+        self._reach.when_answering(peer.member, lambda: self._routing_table.clear(peer))
 
 
 def _without_traceback(error: LinkError) -> LinkError:

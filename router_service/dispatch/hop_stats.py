@@ -13,7 +13,7 @@ from router_service.metrics.pool import PoolMetrics
 Timings = list[tuple[float, float]]  # for each actor with work, its busy seconds and the round trip
 
 
-class Accounts:
+class HopStats:
     def __init__(self, metrics: PoolMetrics) -> None:
         self._metrics = metrics
         self._hops: list[tuple[int, Grouping, Sequence[Peer], Timings]] = []

@@ -25,7 +25,7 @@ class View:
     whole: list[bool]  # for each layer, whether all its experts have a holder
 
 
-class Directory:
+class RoutingTable:
     def __init__(
         self, table: PoolTable, experts: ExpertSpec, metrics: PoolMetrics, timeout: float
     ) -> None:

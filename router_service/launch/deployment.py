@@ -30,9 +30,9 @@ class Router(GrpcApi):
         from router_service.launch.pool_client import PoolClient
 
         if plan.router_on_gpu:
-            backend = gpu_backend(plan.model.arithmetic, settings.cuda_graphs)
+            backend = gpu_backend(plan.model.precision, settings.cuda_graphs)
         else:
-            backend = cpu_backend(plan.model.arithmetic, usable_cores())
+            backend = cpu_backend(plan.model.precision, usable_cores())
         pool = PoolClient(plan, settings, backend)
         self._checkpoint = open_checkpoint(plan.model)
         self._checkpoint.fetch()

@@ -60,7 +60,7 @@ class PoolClient:
         """Take each new table, and report the load. Without a supervisor the last table serves."""
         is_answered = True
         while True:
-            view = admin.directory.view
+            view = admin.routing_table.view
             stuck = {peer.member.id: str(peer.error) for peer in view.peers if peer.is_stuck}
             ours = self._name, view.table.version, admin.report(), stuck
             try:
@@ -75,9 +75,9 @@ class PoolClient:
             else:
                 is_answered = True
                 admin.metrics.imbalance, self.other_routers = news.imbalance, news.other_routers
-                admin.directory.note_repair_progress(news.repair_progress)
+                admin.routing_table.note_repair_progress(news.repair_progress)
                 if news.table:
-                    admin.directory.adopt(news.table)
+                    admin.routing_table.adopt(news.table)
 
     def shares_cores(self, member: Member) -> bool:
         on_gpu = self._plan.router_on_gpu or (member.offer and member.offer.gpu_memory)

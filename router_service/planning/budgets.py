@@ -23,7 +23,7 @@ def cache_on_host(model: ServedModel, settings: Settings, pool: PoolSettings) ->
     if settings.ray_address is None:
         copies = 1 if settings.share_experts else settings.expert_replicas
         needed += copies * model.pool_bytes + pool.expert_actors * PROCESS_BYTES + _RAY_BYTES
-    require_memory(needed, f"{model.files.name} in {model.arithmetic.dtype}")
+    require_memory(needed, f"{model.files.name} in {model.precision.dtype}")
     if settings.kv_cache_gib is None:
         return (available_memory() - needed) // 2
     budget = int(settings.kv_cache_gib * GIB)

@@ -60,14 +60,14 @@ def _router_on_gpu(model: ServedModel, settings: Settings, devices: Devices) -> 
         pool = replace(pool, gpu_memory_gib=allowance / GIB)
     budget = cache_on_gpu(model, settings, devices.gpus, allowance, pool.routers)
     cache = _size_cache(model, settings, budget)
-    taken = model.router_bytes + cache_bytes(model.spec, model.arithmetic.itemsize, cache.pages)
+    taken = model.router_bytes + cache_bytes(model.spec, model.precision.itemsize, cache.pages)
     return Plan(model, cache, replace(pool, router_gpu_bytes=taken))
 
 
 def _size_cache(model: ServedModel, settings: Settings, budget: int) -> CacheSize:
     return size_cache(
         model.spec,
-        model.arithmetic.itemsize,
+        model.precision.itemsize,
         budget,
         settings.max_model_len,
         settings.max_running,

@@ -11,7 +11,7 @@ from moeray.checkpoint.served_model import ServedModel
 from moeray.checkpoint.tensors import Checkpoint
 from moeray.checkpoint.version import CheckpointVersion
 from moeray.errors import StartupError
-from moeray.model.spec import Arithmetic
+from moeray.model.spec import Precision
 from moeray.text.input_processor import read_sampling_defaults
 from moeray.text.tokenizer import Tokenizer
 from router_service.settings import Settings
@@ -26,10 +26,10 @@ def describe_model(settings: Settings) -> ServedModel:
                 f"--quantize needs 16 or 32 bits, and this model is already {format}."
             )
         spec = spec.with_format("int8")
-    arithmetic = Arithmetic(
+    precision = Precision(
         settings.dtype or spec.usual_dtype, settings.portable_kernels, settings.quantize
     )
-    return ServedModel(files, spec, arithmetic, settings.step_tokens)
+    return ServedModel(files, spec, precision, settings.step_tokens)
 
 
 def check_model(model: ServedModel, tensors: bool = True) -> None:

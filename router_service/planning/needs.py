@@ -29,7 +29,7 @@ class Needs:
 def assess(settings: Settings, actor_bytes: int) -> Needs:
     """A folder that has no weights is judged by the rest."""
     model = describe_model(settings)
-    files, spec, arithmetic = model.files, model.spec, model.arithmetic
+    files, spec, precision = model.files, model.spec, model.precision
     stored = (path.suffix in _WEIGHT_SUFFIXES for path in files.folder.iterdir())
     has_weights = files.revision is not None or any(stored)
     check_model(model, tensors=has_weights)
@@ -41,12 +41,11 @@ def assess(settings: Settings, actor_bytes: int) -> Needs:
         moe_layers=len(spec.moe_layers),
         experts=spec.experts.count,
         max_positions=spec.max_positions,
-        router_format="int8" if arithmetic.int8 else arithmetic.dtype,
+        router_format="int8" if precision.int8 else precision.dtype,
         router_bytes=model.router_bytes,
-        kv_token_bytes=sum(a.kv_width for a in spec.layers if not a.window) * arithmetic.itemsize,
-        kv_window_bytes=sum(a.kv_width * (a.window or 0) for a in spec.layers)
-        * arithmetic.itemsize,
-        expert_format=arithmetic.dtype if spec.experts.format == "plain" else spec.experts.format,
+        kv_token_bytes=sum(a.kv_width for a in spec.layers if not a.window) * precision.itemsize,
+        kv_window_bytes=sum(a.kv_width * (a.window or 0) for a in spec.layers) * precision.itemsize,
+        expert_format=precision.dtype if spec.experts.format == "plain" else spec.experts.format,
         expert_bytes=model.expert_bytes,
         pool_bytes=model.pool_bytes,
         actors=actors,

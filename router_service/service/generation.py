@@ -18,8 +18,8 @@ from moeray.engine.sequence import Update
 from moeray.errors import InvalidRequest, MoerayError, Refused, Timeout, Unavailable
 from moeray.model.spec import ModelSpec
 from moeray.results import Generation, LayerOutput
-from moeray.text.input_processor import Preparer
-from moeray.text.output_processor import Answer
+from moeray.text.input_processor import InputProcessor
+from moeray.text.output_processor import OutputProcessor
 from moeray.text.prompts import check_ids, read_prompt
 from moeray.text.request import LARGE_SIZE, MAX_LOGPROBS, MAX_VALUES, GenerationRequest
 from router_service.metrics.requests import RequestMetrics
@@ -43,7 +43,7 @@ class Service:
     """Lives on the event loop. Anything slow goes to the engine's thread or a worker's."""
 
     spec: ModelSpec
-    text: Preparer | None  # a saved layer has none
+    text: InputProcessor | None  # a saved layer has none
     engine: Engine
     admission: Admission
     metrics: RequestMetrics
@@ -54,7 +54,7 @@ class Service:
     )
 
     @property
-    def preparer(self) -> Preparer:
+    def input_processor(self) -> InputProcessor:
         if self.text is None and self.admission.problem:  # the router could not load its model
             raise Unavailable(self.admission.problem)
         if self.text is None:
@@ -78,7 +78,9 @@ class Service:
 
         with ExitStack() as held:
             held.enter_context(self.admission.admit(len(request.prompts) * request.n))
-            prepared = await self._prepare(request, partial(self.preparer.prepare, request, report))
+            prepared = await self._prepare(
+                request, partial(self.input_processor.prepare, request, report)
+            )
             answers = prepared.answers
             if prepared.matcher:
                 held.callback(prepared.matcher.close)
@@ -107,8 +109,10 @@ class Service:
 
     async def complete(self, request: GenerationRequest, record: RequestRecord) -> WholeAnswers:
         """The same answers, when all have ended."""
-        preparer = self.preparer
-        answers = WholeAnswers(request, preparer.max_model_len, preparer.tokenizer.token_text)
+        input_processor = self.input_processor
+        answers = WholeAnswers(
+            request, input_processor.max_model_len, input_processor.tokenizer.token_text
+        )
         async with aclosing(self.generate(request, record)) as pieces:
             async for piece in pieces:
                 answers.add(piece)
@@ -117,15 +121,17 @@ class Service:
     async def tokenize(self, request: GenerationRequest, add_special: bool = True) -> list[int]:
         """The tokens that `generate` would start from."""
         with self.admission.admit():
-            read = partial(read_prompt, self.preparer.tokenizer, request, request, MAX_VALUES)
+            read = partial(
+                read_prompt, self.input_processor.tokenizer, request, request, MAX_VALUES
+            )
             tokens = (await self._prepare(request, partial(read, add_special=add_special))).tokens
         if len(tokens) > MAX_VALUES:
             raise InvalidRequest(f"The text has more than {MAX_VALUES:,} tokens.")
         return tokens
 
     async def detokenize(self, tokens: list[int]) -> str:
-        decode = partial(self.preparer.tokenizer.decode, tokens, special=True)
-        check_ids(tokens, self.spec.vocabulary)
+        decode = partial(self.input_processor.tokenizer.decode, tokens, special=True)
+        check_ids(tokens, self.spec.vocab_size)
         with self.admission.admit():
             return await self._aside(decode, "large" if len(tokens) > LARGE_SIZE else "small")
 
@@ -158,7 +164,7 @@ class Service:
             abandoned.set()
 
     async def _to_piece(
-        self, answer: Answer, update: Update | MoerayError, arrived: float
+        self, answer: OutputProcessor, update: Update | MoerayError, arrived: float
     ) -> Generation:
         if isinstance(update, MoerayError):
             raise update

@@ -12,7 +12,7 @@ import numpy as np
 
 from moeray.errors import InvalidRequest, MoerayError
 from moeray.kernels.interface import Rows
-from moeray.model.moe import Mixer
+from moeray.model.moe import MoEBlock
 from moeray.results import LayerOutput
 
 Schedule = Callable[[Callable[[], list[LayerOutput]]], Future[list[LayerOutput]]]
@@ -28,7 +28,7 @@ class _Piece:
 class Mixing:
     """Lives on the event loop. `schedule` runs work on the one thread that may use the mixer."""
 
-    def __init__(self, mixer: Mixer, schedule: Schedule, step_tokens: int) -> None:
+    def __init__(self, mixer: MoEBlock, schedule: Schedule, step_tokens: int) -> None:
         self._mixer = mixer
         self._schedule = schedule
         self._step_tokens = step_tokens

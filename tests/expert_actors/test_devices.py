@@ -22,7 +22,7 @@ from moeray.errors import StartupError
 from moeray.experts.address import StoreAddress
 from moeray.kernels.devices import Device
 from moeray.machine import GIB
-from moeray.model.spec import Arithmetic
+from moeray.model.spec import Precision
 from router_service.planning.budgets import cache_on_gpu, gpu_allowance
 from router_service.settings import Settings
 from tests.support.specs import published_spec
@@ -31,7 +31,7 @@ from tests.support.specs import published_spec
 @pytest.fixture(scope="module")
 def qwen():
     """54 GiB of experts, and 2.9 GiB in the router."""
-    return ServedModel(None, published_spec("qwen3_moe"), Arithmetic())
+    return ServedModel(None, published_spec("qwen3_moe"), Precision())
 
 
 def seats(*devices):
@@ -83,7 +83,7 @@ def test_a_gpus_actors_share_what_the_router_leaves(qwen):
 
 
 def test_experts_that_fit_by_bytes_but_not_by_slots_are_refused_before_a_download():
-    mixtral = ServedModel(None, published_spec("mixtral"), Arithmetic())
+    mixtral = ServedModel(None, published_spec("mixtral"), Precision())
     with pytest.raises(StartupError, match="Too little GPU memory"):
         cache_on_gpu(mixtral, Settings(), 5, 19 * GIB)
 

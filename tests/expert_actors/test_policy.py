@@ -9,7 +9,7 @@ from expert_actors.pool.policy import History, autoscale, is_worth_moving
 from expert_actors.table import Host, Offer
 from moeray.checkpoint.served_model import ServedModel
 from moeray.experts.address import StoreAddress
-from moeray.model.spec import Arithmetic
+from moeray.model.spec import Precision
 from router_service.settings import Settings
 
 GIB = 1 << 30
@@ -19,9 +19,7 @@ SPEC = SimpleNamespace(  # 8 GiB of experts
 
 
 def new_capacity(budget):
-    return Capacity(
-        ServedModel(None, SPEC, Arithmetic()), Settings(actor_memory_gib=budget).pool(0)
-    )
+    return Capacity(ServedModel(None, SPEC, Precision()), Settings(actor_memory_gib=budget).pool(0))
 
 
 def seats(nodes, stores):

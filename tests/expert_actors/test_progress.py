@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from expert_actors.pool.actor_manager import PULSE_SECONDS, Actor, Roster
+from expert_actors.pool.actor_manager import PULSE_SECONDS, Actor, ActorManager
 from expert_actors.pool.hiring import Place
 from expert_actors.pool.repair import RepairProgress
-from expert_actors.pool.state import Ledger
+from expert_actors.pool.state import PoolState
 from expert_actors.progress import Progress
 from expert_actors.table import Heartbeat
 from moeray import MoerayError
@@ -83,7 +83,7 @@ def test_the_loss_of_many_actors_at_once_is_no_crash_loop():
 
 
 def test_a_start_is_given_up_only_when_none_on_its_node_moves():
-    roster = Roster(None, Settings().pool(0), Ledger("", 2, None, version=1))
+    roster = ActorManager(None, Settings().pool(0), PoolState("", 2, None, version=1))
     compiling, waiting = (Actor(number, None, Place("node")) for number in range(2))
     roster.actors = {0: compiling, 1: waiting}
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from moeray.kernels.interface import PAGE_TOKENS, Paging
+from moeray.kernels.interface import PAGE_TOKENS, AttentionMetadata
 from moeray.kernels.reference import ReferenceBackend
 from moeray.model.spec import AttentionSpec, LatentSpec, RopeSpec
 from tests.support.backends import (
@@ -38,7 +38,9 @@ def attend(backend, spec, texts, chunk, cache=None):
         lengths = [len(part) for part in parts]
         positions = np.concatenate([np.arange(start, start + n) for n in lengths])
         starts = np.cumsum([0, *lengths])
-        paging = Paging(starts.astype(np.int32), positions.astype(np.int32), owned[active])
+        paging = AttentionMetadata(
+            starts.astype(np.int32), positions.astype(np.int32), owned[active]
+        )
         table = backend.page_table(paging, spec.window)
         qkv, out = copy(torch.cat(parts)), blank(backend, sum(lengths), spec.output_width)
         backend.rope_and_cache(qkv, rotations, table, cache)
@@ -52,7 +54,7 @@ def attention_spec(kv_heads=1, group=3, key=22, value=70, window=None, kind="pla
     rope = RopeSpec(tuple(0.7**n for n in range(key // 2 - key // 6)))
     spec = AttentionSpec(kv_heads * group, kv_heads, key, value, key**-0.5, rope, window)
     if kind == "latent":
-        widths = {"key_width": rope.width + value, "scale": (rope.width + value) ** -0.5}
+        widths = {"head_dim": rope.width + value, "scale": (rope.width + value) ** -0.5}
         return replace(spec, kv_heads=1, latent=LatentSpec(None, 1, 1, False), **widths)
     return replace(spec, sinks=True, value_scale=0.7) if kind == "sinks" else spec
 

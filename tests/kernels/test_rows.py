@@ -41,7 +41,7 @@ def test_export_rounds_as_torch_does():
     bits = torch.randint(-(2**31), 2**31, (64, 1001), dtype=torch.int32)
     bits[0, :4] = torch.tensor([0x3F808000, 0x3F818000, 0x7F7FFFFF, 0x7FFFFFFF])  # ties, max, NaN
     x = bits.view(torch.float32)
-    exported = as_tensor(BACKENDS["native"](torch.bfloat16, 1).export(x))
+    exported = as_tensor(BACKENDS["native"](torch.bfloat16, 1).to_host(x))
     assert_close(exported, x.bfloat16(), atol=0, rtol=0, equal_nan=True)
 
 

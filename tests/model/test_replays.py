@@ -38,7 +38,7 @@ def test_an_actors_replays_do_not_keep_a_closed_links_buffer(folder):
     with local_server(folder, expert_actors=1) as server:
         server.generate(text="Hello", max_tokens=9, ignore_eos=True)
         before = buffers()
-        server.admin.directory.view.peers[0].idle_links.clear()
+        server.admin.routing_table.view.peers[0].idle_links.clear()
         wait_until(lambda: buffers() <= before - 2, seconds=5)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from ray.exceptions import ActorDiedError, GetTimeoutError, ObjectStoreFullError, RayTaskError
 
-from expert_actors.links.interface import Batch, LinkError, ResourceError
+from expert_actors.links.interface import HopInput, LinkError, ResourceError
 from expert_actors.links.object_store import ObjectStoreLink
 from moeray import Unavailable
 from moeray.kernels.interface import Groups
@@ -101,7 +101,7 @@ def test_an_actor_that_fails_every_hop_is_reported_and_fails_no_request(folder, 
     with local_server(folder, expert_replicas=2) as server:
         server.shards[0].run = lambda *given: crash(given[3])
         server.pool.when_answering = lambda member, then: threading.Timer(0.01, then).start()
-        broken, sound = server.admin.directory.view.peers
+        broken, sound = server.admin.routing_table.view.peers
         while not broken.is_stuck:
             assert bits(server.generate(**STREAMS[0])) == undisturbed[0]
     assert not sound.is_stuck
@@ -111,7 +111,7 @@ def test_when_mending_is_impossible_requests_do_not_wait(folder):
     with local_server(folder) as server:
         table = server.pool.first_table()
         lost = replace(table, members=table.members[:1], placement=table.placement[:1])
-        server.admin.directory.adopt(replace(lost, problem="The disk is gone."))
+        server.admin.routing_table.adopt(replace(lost, problem="The disk is gone."))
         with pytest.raises(Unavailable, match="The disk is gone"):
             server.generate(**STREAMS[0])
 
@@ -121,13 +121,13 @@ def clock(monkeypatch):
     """The time by which the router times out, which only the test moves on."""
     clock = SimpleNamespace(now=1.0)
     clock.monotonic = clock.perf_counter = lambda: clock.now
-    for module in "directory", "dispatcher":
+    for module in "routing_table", "dispatcher":
         monkeypatch.setattr(f"router_service.dispatch.{module}.time", clock)
     return clock
 
 
 def hop_rows(server):
-    dispatcher = Dispatcher(server.admin.directory, server.pool, server.admin.metrics)
+    dispatcher = Dispatcher(server.admin.routing_table, server.pool, server.admin.metrics)
     parts, order = dispatcher.receive(dispatcher.send(*HOP))
     return np.concatenate(parts)[order].tolist()
 
@@ -135,14 +135,14 @@ def hop_rows(server):
 @pytest.mark.parametrize("is_mended", [True, False])
 def test_a_long_repair_times_out_only_when_it_stands_still(folder, clock, is_mended):
     with local_server(folder, failover_timeout=60) as server, ThreadPoolExecutor() as threads:
-        directory, expected = server.admin.directory, hop_rows(server)
+        routing_table, expected = server.admin.routing_table, hop_rows(server)
         run, server.pool.probes = server.shards[0].run, []
         server.shards[0].run = lambda *given: crash(given[3])
         rows = threads.submit(hop_rows, server)
         for count in range(1, 11):
             wait_until(lambda: server.pool.probes and server.metric("failovers_total"))
             clock.now += 59
-            directory.note_repair_progress(count)
+            routing_table.note_repair_progress(count)
             assert server.admin.status().healthy
         if is_mended:
             server.pool.probes.pop()()  # the first try after the repair fails too
@@ -152,7 +152,7 @@ def test_a_long_repair_times_out_only_when_it_stands_still(folder, clock, is_men
             assert rows.result() == expected
         else:
             clock.now += 61
-            directory.note_repair_progress(10)
+            routing_table.note_repair_progress(10)
             with pytest.raises(Unavailable, match="over 60 s, with no progress"):
                 rows.result()
 
@@ -164,7 +164,7 @@ def test_a_hop_that_ends_every_repaired_actor_is_given_up(folder, clock):
         while not rows.done():
             wait_until(lambda n=repairs: rows.done() or server.metric("failovers_total") > n)
             repairs, clock.now = repairs + 1, clock.now + 50
-            server.admin.directory.note_repair_progress(repairs)
+            server.admin.routing_table.note_repair_progress(repairs)
             server.pool.probes.pop()()
             assert repairs < 10
         with pytest.raises(Unavailable, match="within 60 s: it closed the link"):
@@ -193,7 +193,7 @@ def descriptors_left(count):
 def test_a_hop_outlasts_a_want_of_descriptors_at_either_end(folder, left):
     """The router's socket, buffer and mapping take one each. Then the actor's end runs out."""
     with local_server(folder, expert_actors=1) as server, ThreadPoolExecutor() as threads:
-        expected, (peer,) = hop_rows(server), server.admin.directory.view.peers
+        expected, (peer,) = hop_rows(server), server.admin.routing_table.view.peers
         kept, peer.idle_links, server.pool.probes = peer.idle_links, [], []
         with descriptors_left(left):
             rows = threads.submit(hop_rows, server)
@@ -224,7 +224,7 @@ def test_the_routers_own_fault_is_held_against_no_actor(
                 patch.setattr(server.pool, "open_link", lambda member: ObjectStoreLink(None))
             answers = threads.submit(server.generate_all, STREAMS)
             wait_until(lambda: failing.call_count > 50 or answers.done())
-            assert [peer.misses for peer in server.admin.directory.view.peers] == [0, 0]
+            assert [peer.misses for peer in server.admin.routing_table.view.peers] == [0, 0]
         assert [bits(answer) for answer in answers.result()] == undisturbed
     warnings = [record for record in caplog.records if record.levelname == "WARNING"]
     assert [record.args[0] for record in warnings] == [0, 1]
@@ -244,7 +244,7 @@ def test_the_routers_own_fault_is_held_against_no_actor(
 def test_whose_fault_a_failed_ray_call_is(monkeypatch, error, kind):
     monkeypatch.setattr("ray.get", Mock(side_effect=error))
     link, groups = ObjectStoreLink(Mock()), Groups(np.int32([[0, 1]]), np.int32([0]))
-    link.send(Batch(0, HOP[1], [groups.tokens]), groups)
+    link.send(HopInput(0, HOP[1], [groups.tokens]), groups)
     with pytest.raises(LinkError) as raised:
         link.receive(1)
     assert raised.type is kind
@@ -252,10 +252,10 @@ def test_whose_fault_a_failed_ray_call_is(monkeypatch, error, kind):
 
 def test_hops_sent_by_an_outdated_table_are_held_against_no_actor(folder):
     with local_server(folder, expert_replicas=2) as server:
-        directory = server.admin.directory
-        for peer in directory.view.peers * 5:
-            directory.suspect(peer, LinkError("it closed the link"))
-        placement = directory.view.table.placement.copy()
+        routing_table = server.admin.routing_table
+        for peer in routing_table.view.peers * 5:
+            routing_table.suspect(peer, LinkError("it closed the link"))
+        placement = routing_table.view.table.placement.copy()
         placement[0, 0, 0] = False
-        directory.adopt(replace(directory.view.table, placement=placement))
-        assert [peer.is_stuck for peer in directory.view.peers] == [False, True]
+        routing_table.adopt(replace(routing_table.view.table, placement=placement))
+        assert [peer.is_stuck for peer in routing_table.view.peers] == [False, True]

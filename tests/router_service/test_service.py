@@ -71,7 +71,7 @@ def test_messages_go_through_the_chat_template(server):
 
 
 def test_a_huge_text_is_refused_without_tokenising_all_of_it(server):
-    tokenizer = server.service.preparer.tokenizer
+    tokenizer = server.service.input_processor.tokenizer
     assert 100 < len(tokenizer.encode("word " * 1_000_000, 100, add_special=True)) < 2000
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from expert_actors.links.interface import Batch
+from expert_actors.links.interface import HopInput
 from expert_actors.links.object_store import ObjectStoreLink, answer
 from moeray.kernels.interface import Groups
 from tests.support.local import bits, local_server
@@ -59,7 +59,7 @@ def test_a_node_is_sent_only_the_rows_that_its_actors_need():
     shard = SimpleNamespace(run=run, row_type=hidden.dtype, spec=SimpleNamespace(hidden=2))
     actor = SimpleNamespace(run=SimpleNamespace(remote=lambda sent: answer(shard, sent, None)))
     parts = [Groups(np.int32([[0, 2]]), np.int32(tokens)) for tokens in ([4, 1], [1, 5])]
-    batch = Batch(0, hidden, [part.tokens for part in parts])
+    batch = HopInput(0, hidden, [part.tokens for part in parts])
     for part in parts:
         ObjectStoreLink(actor).send(batch, part)
     assert seen == [(hidden[[1, 4, 5]].tolist(), hidden[part.tokens].tolist()) for part in parts]

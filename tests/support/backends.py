@@ -9,7 +9,7 @@ import torch
 from moeray.kernels.choose import gpu_backend
 from moeray.kernels.cpu.backend import CpuBackend
 from moeray.kernels.reference import ReferenceBackend
-from moeray.model.spec import Arithmetic
+from moeray.model.spec import Precision
 
 # "dot" is the path for AVX-512 BF16 and VNNI. On other CPUs those instructions are spelled out.
 # "triton" runs on a GPU if there is one, and otherwise in the interpreter.
@@ -19,7 +19,7 @@ BACKENDS = {
     "dot": partial(CpuBackend, dot_products=True),
     "native": CpuBackend,
     "triton": lambda dtype, threads, quantize=None: gpu_backend(
-        Arithmetic(str(dtype).removeprefix("torch."), quantize=quantize)
+        Precision(str(dtype).removeprefix("torch."), quantize=quantize)
     ),
 }
 TRITON = pytest.param("triton", marks=pytest.mark.triton)

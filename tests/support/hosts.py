@@ -104,7 +104,7 @@ class Host:
         return names
 
 
-class Network:
+class MLP:
     """The operator's host has the bridge. This process is on it too, as a client."""
 
     def __init__(self, folder):

@@ -180,7 +180,7 @@ class LocalServer:
 def local_server(name, backend="native", threads=2, pages=None, **flags):
     settings = Settings(model=str(name), **{"failover_timeout": 400} | flags)
     model = fix_version(describe_model(settings))
-    spec, dtype = model.spec, getattr(torch, model.arithmetic.dtype)
+    spec, dtype = model.spec, getattr(torch, model.precision.dtype)
 
     pool = LocalPool(model, settings, lambda: BACKENDS[backend](dtype, 1))
     limits = settings.max_model_len, settings.max_running, settings.step_tokens

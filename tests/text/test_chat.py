@@ -10,7 +10,7 @@ import pytest
 from moeray import Generation, InvalidRequest
 from moeray.engine.sequence import Update
 from moeray.text.grammars import Grammars
-from moeray.text.input_processor import Preparer
+from moeray.text.input_processor import InputProcessor
 from moeray.text.request import GenerationRequest
 from moeray.text.tokenizer import Tokenizer
 from tests.support.templates import DIALECTS, save_dialect
@@ -33,21 +33,21 @@ def preparers(tmp_path_factory, folder):
     def make(dialect):
         own = save_dialect(dialect, tmp_path_factory.mktemp("t")) if dialect in DIALECTS else folder
         tokenizer = Tokenizer(own)
-        return Preparer(tokenizer, Grammars(tokenizer, 270), {}, 270, 2000)
+        return InputProcessor(tokenizer, Grammars(tokenizer, 270), {}, 270, 2000)
 
     return make
 
 
-def prepare(preparer, **fields):
+def prepare(input_processor, **fields):
     request = GenerationRequest(**{"messages": ASK} | fields)
-    (answer,) = preparer.prepare(request, print, threading.Event()).answers
+    (answer,) = input_processor.prepare(request, print, threading.Event()).answers
     return answer
 
 
-def dictate(preparer, text, reason="stop", **fields):
+def dictate(input_processor, text, reason="stop", **fields):
     """The pieces of an answer that is `text`, a token at a time."""
-    answer = prepare(preparer, **fields)
-    tokens = preparer.tokenizer.encode(text, 2000, add_special=False)
+    answer = prepare(input_processor, **fields)
+    tokens = input_processor.tokenizer.encode(text, 2000, add_special=False)
     updates = [Update(token, None, [], None, None) for token in tokens]
     return [answer.piece(each) for each in [*updates, Update(0, None, [], None, reason)]]
 
@@ -157,10 +157,10 @@ def test_what_the_template_cannot_do_is_refused(preparers, fields, message):
 )
 def test_a_format_holds_only_after_the_reasoning(preparers, dialect, allowed, forbidden):
     def is_allowed(text):
-        preparer = preparers(dialect)
+        input_processor = preparers(dialect)
         tools = TOOLS if dialect in ("qwen", "granite") else []
-        sampler = prepare(preparer, choices=["yes"], tools=tools).sequence.sampler
-        tokens = [*preparer.tokenizer.encode(text, 999, add_special=False), 0]
+        sampler = prepare(input_processor, choices=["yes"], tools=tools).sequence.sampler
+        tokens = [*input_processor.tokenizer.encode(text, 999, add_special=False), 0]
         logits = np.eye(270, dtype="f")
         return all(sampler.is_ready(60) and sampler.choose(logits[t]) == t for t in tokens)
 

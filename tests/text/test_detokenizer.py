@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moeray.text.detokenizer import TextOffsets, TextStream
+from moeray.text.detokenizer import Detokenizer, TextOffsets
 
 WORDS = st.text("ab é漢😀", min_size=1, max_size=3)
 
@@ -11,7 +11,7 @@ def decode(tokens):
 
 
 def stream(tokens, stops=(), prompt=(b"x",)):
-    text, pieces = TextStream(decode, prompt, stops), []
+    text, pieces = Detokenizer(decode, prompt, stops), []
     for number, token in enumerate(tokens, 1):
         pieces.append(text.push([token], last=number == len(tokens)))
         if text.stopped:
@@ -46,7 +46,7 @@ def test_a_prompt_that_ends_inside_a_character_adds_nothing():
 
 
 def test_a_leading_space_survives_tokenizers_that_strip_it():
-    text = TextStream(lambda tokens: "".join(tokens).lstrip(), [" Hello"], [])
+    text = Detokenizer(lambda tokens: "".join(tokens).lstrip(), [" Hello"], [])
     assert [text.push([token], False) for token in (" big", "", " world")] == [" big", "", " world"]
 
 
@@ -56,7 +56,7 @@ def test_a_run_of_stray_bytes_does_not_hold_up_the_stream():
 
 def test_a_run_of_stray_bytes_is_not_decoded_over_and_over():
     sizes = []
-    text = TextStream(lambda tokens: sizes.append(len(tokens)) or decode(tokens), [], [])
+    text = Detokenizer(lambda tokens: sizes.append(len(tokens)) or decode(tokens), [], [])
     assert len("".join(text.push([b"\x80"], last=n == 999) for n in range(1000))) == 1000
     assert max(sizes) < 200
 

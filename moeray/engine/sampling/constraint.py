@@ -40,15 +40,15 @@ class Constraint:
         """Whether `allowed` can be called. The mask is computed beside the step that needs it."""
         return self._matcher.has_mask(self._answer, timeout)
 
-    def allowed(self, vocabulary: int) -> NDArray[np.bool_]:
+    def allowed(self, vocab_size: int) -> NDArray[np.bool_]:
         if self._owed:
-            return np.isin(np.arange(vocabulary), self._owed[:1])
+            return np.isin(np.arange(vocab_size), self._owed[:1])
         if self._phase in ("reasoning", "calling"):
-            allowed = np.ones(vocabulary, np.bool_)
+            allowed = np.ones(vocab_size, np.bool_)
             allowed[self._end_tokens] = self._phase == "calling"
             return allowed
         bits = np.frombuffer(self._matcher.mask(self._answer), np.uint8)
-        allowed = np.unpackbits(bits, count=vocabulary, bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(bits, count=vocab_size, bitorder="little").view(np.bool_)
         if not allowed.any():
             raise InvalidRequest("The answer cannot be held to its format: no token fits it.")
         allowed[self._call_tokens] = True

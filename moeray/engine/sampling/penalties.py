@@ -11,7 +11,7 @@ class Penalties:
 
     def __init__(
         self,
-        vocabulary: int,
+        vocab_size: int,
         prompt: Sequence[int],
         bias: Mapping[int, float],
         repetition: float,
@@ -19,10 +19,10 @@ class Penalties:
         frequency: float,
     ) -> None:
         self._repetition, self._presence, self._frequency = repetition, presence, frequency
-        self._seen = np.zeros(vocabulary, np.bool_)
+        self._seen = np.zeros(vocab_size, np.bool_)
         self._seen[prompt] = True
         self._generated: set[int] = set()
-        self._offsets = np.zeros(vocabulary, np.float32)
+        self._offsets = np.zeros(vocab_size, np.float32)
         self._offsets[list(bias)] = list(bias.values())
 
     def apply(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:

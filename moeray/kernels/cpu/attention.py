@@ -132,7 +132,7 @@ def paged_attention(
     pages: Array,
     heads: int,
     group: int,
-    key_width: int,
+    head_dim: int,
     is_latent: bool,
     window: int,
     scale: float,
@@ -151,8 +151,8 @@ def paged_attention(
 
     group: how many heads go through the cache together. They share a key head.
     """
-    value_width = out.shape[1] // heads
-    latent = part, key_width - value_width, value_width if is_latent else 0
+    v_head_dim = out.shape[1] // heads
+    latent = part, head_dim - v_head_dim, v_head_dim if is_latent else 0
     block_tokens = queries.shape[1] // group
     task = 0
     for sequence in range(len(pages)):
@@ -165,8 +165,8 @@ def paged_attention(
                     continue
                 tokens = min(block_tokens, end - top)
                 for row in range(tokens * group):
-                    query = qkv[top + row // group, (first + row % group) * key_width :]
-                    copy_row(query[:key_width], queries[part, row])
+                    query = qkv[top + row // group, (first + row % group) * head_dim :]
+                    copy_row(query[:head_dim], queries[part, row])
                     clear_row(sums[part, row])
                     # A sink is a score that came first, and has no value.
                     states[part, row, 0] = sinks[first + row % group] if len(sinks) else _LOWEST
@@ -186,8 +186,8 @@ def paged_attention(
                     sums[part],
                 )
                 for row in range(tokens * group):
-                    column = (first + row % group) * value_width
-                    result = out[top + row // group, column : column + value_width]
-                    for start in range(0, value_width, LANES):
+                    column = (first + row % group) * v_head_dim
+                    result = out[top + row // group, column : column + v_head_dim]
+                    for start in range(0, v_head_dim, LANES):
                         mean = load(sums[part, row], start) / states[part, row, 1]
                         store(result, start, mean * value_scale)

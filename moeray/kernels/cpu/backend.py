@@ -26,7 +26,15 @@ from moeray.kernels.cpu.rows import (
 from moeray.kernels.cpu.runner import Runner, by_head, one_group, padded
 from moeray.kernels.cpu.target import cpu_has, has_vnni
 from moeray.kernels.devices import Device, as_array, element_type
-from moeray.kernels.interface import NO_WINDOW, PAGE_TOKENS, Groups, Indices, Paging, Rows, SpanNorm
+from moeray.kernels.interface import (
+    NO_WINDOW,
+    PAGE_TOKENS,
+    AttentionMetadata,
+    Groups,
+    Indices,
+    Rows,
+    SpanNorm,
+)
 from moeray.kernels.jit import Array
 from moeray.kernels.replays import Work
 from moeray.model.spec import Activation, AttentionSpec, ExpertSpec, GateSpec, Quantize
@@ -95,11 +103,11 @@ class CpuBackend:
         for arena in cache.paged:
             arena.give_back(pages)
 
-    def page_table(self, paging: Paging, key: Hashable) -> Paging:
+    def page_table(self, paging: AttentionMetadata, key: Hashable) -> AttentionMetadata:
         """A copy, in buffers that a replay can find again."""
         sequences, columns = paging.pages.shape
         self._page_columns = max(self._page_columns, 1 << columns.bit_length())
-        table = Paging(
+        table = AttentionMetadata(
             self._scratch(("starts", key), sequences + 1, (), np.int32),
             self._scratch(("positions", key), len(paging.positions), (), np.int32),
             self._scratch(("pages", key), sequences, (self._page_columns,), np.int32),
@@ -117,7 +125,7 @@ class CpuBackend:
     def new_bank(self, experts: ExpertSpec, slots: Mapping[int, Tensor]) -> Bank:
         return SlotLayout(experts, self.dtype).bank(slots)
 
-    def repeatable(self, key: Hashable, work: Work) -> None:
+    def run_captured(self, key: Hashable, work: Work) -> None:
         self._runner.replays.run(key, work)
 
     def forget(self) -> None:
@@ -169,13 +177,15 @@ class CpuBackend:
         )
         self._run(place_blocks, self._threads_for(rows), products, as_array(out), 0)
 
-    def paste(self, x: Tensor, out: Tensor) -> None:
+    def copy_columns(self, x: Tensor, out: Tensor) -> None:
         first = out.shape[1] - x.shape[1]
         self._run(place_blocks, self._threads_for(len(x)), as_array(x), as_array(out), first)
 
-    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Paging, cache: Cache) -> None:
+    def rope_and_cache(
+        self, qkv: Tensor, rotations: Tensor, table: AttentionMetadata, cache: Cache
+    ) -> None:
         spec = cache.attention
-        width = padded(max(spec.key_width, spec.value_width), PANEL)
+        width = padded(max(spec.head_dim, spec.v_head_dim), PANEL)
         self._run(
             rotate_and_store,
             self._threads_for(len(table.positions)),
@@ -185,15 +195,15 @@ class CpuBackend:
             table.positions,
             table.pages,
             spec.heads,
-            spec.key_width,
-            spec.stored_value_width,
+            spec.head_dim,
+            spec.stored_v_head_dim,
             cache.keys,
             cache.values,
             self._scratch("head", self._threads, (width,), self._stored),
         )
 
     def attention(
-        self, qkv: Tensor, table: Paging, cache: Cache, sinks: Tensor | None, out: Tensor
+        self, qkv: Tensor, table: AttentionMetadata, cache: Cache, sinks: Tensor | None, out: Tensor
     ) -> None:
         spec, threads = cache.attention, self._threads
         group = spec.heads // spec.kv_heads
@@ -209,7 +219,7 @@ class CpuBackend:
             table.pages,
             spec.heads,
             group,
-            spec.key_width,
+            spec.head_dim,
             spec.latent is not None,
             spec.window or NO_WINDOW,
             float(spec.scale),
@@ -218,11 +228,11 @@ class CpuBackend:
             cache.keys,
             cache.values,
             as_array(out),
-            self._scratch("queries", threads, (rows, padded(spec.key_width)), self._operand),
+            self._scratch("queries", threads, (rows, padded(spec.head_dim)), self._operand),
             self._scratch("scores", threads, (rows, span), np.float32),
             self._scratch("shares", threads, (rows, span), self._operand),
             self._scratch("states", threads, (rows, 2), np.float32),
-            self._scratch("sums", threads, (rows, padded(spec.value_width, PANEL)), np.float32),
+            self._scratch("sums", threads, (rows, padded(spec.v_head_dim, PANEL)), np.float32),
         )
 
     def gate(self, x: Tensor, gate: Gate, experts: Tensor, weights: Tensor) -> None:
@@ -245,7 +255,7 @@ class CpuBackend:
             self._scratch("totals", self._threads, (spec.groups,), np.float32),
         )
 
-    def export(self, x: Tensor) -> Rows:
+    def to_host(self, x: Tensor) -> Rows:
         rows = as_array(x)
         exported = self._scratch("exported", len(rows), rows.shape[1:], self._stored)
         convert(rows, exported)

@@ -23,8 +23,8 @@ class Cache:
     """
 
     attention: AttentionSpec
-    keys: Array  # [pages, kv_heads, key_width / per word, PAGE_TOKENS, per word]
-    values: Array  # [pages, kv_heads, value_width / PANEL, PAGE_TOKENS / per word, PANEL, per word]
+    keys: Array  # [pages, kv_heads, head_dim / per word, PAGE_TOKENS, per word]
+    values: Array  # [pages, kv_heads, v_head_dim / PANEL, PAGE_TOKENS / per word, PANEL, per word]
     paged: tuple[Arena, ...]
 
     @classmethod
@@ -32,8 +32,8 @@ class Cache:
         cls, attention: AttentionSpec, pages: int, dtype: DTypeLike, threads: int
     ) -> "Cache":
         per_word = 4 // np.dtype(dtype).itemsize
-        key_shape = (-(-attention.key_width // per_word), PAGE_TOKENS, per_word)
-        value_shape = (-(-attention.value_width // PANEL), PAGE_TOKENS // per_word, PANEL, per_word)
+        key_shape = (-(-attention.head_dim // per_word), PAGE_TOKENS, per_word)
+        value_shape = (-(-attention.v_head_dim // PANEL), PAGE_TOKENS // per_word, PANEL, per_word)
         keys = Arena((pages, attention.kv_heads, *key_shape), dtype)
         values = Arena(
             (threads if attention.latent else pages, attention.kv_heads, *value_shape), dtype
@@ -96,8 +96,8 @@ def rotate_and_store(
     positions: Array,
     pages: Array,
     heads: int,
-    key_width: int,
-    value_width: int,
+    head_dim: int,
+    v_head_dim: int,
     keys: Array,
     values: Array,
     staging: Array,
@@ -114,12 +114,12 @@ def rotate_and_store(
             page, slot = pages[sequence, position // PAGE_TOKENS], position % PAGE_TOKENS
             for head in range(first, end):
                 for query in range(head * group, (head + 1) * group):
-                    _rotate(qkv[row, query * key_width :], cos, sin)
-                key = qkv[row, (heads + head) * key_width :][:key_width]
+                    _rotate(qkv[row, query * head_dim :], cos, sin)
+                key = qkv[row, (heads + head) * head_dim :][:head_dim]
                 _rotate(key, cos, sin)
                 copy_row(key, staged)
                 _write_key(staged, slot, keys[page, head])
-                if value_width:
-                    value = qkv[row, (heads + kv_heads) * key_width + head * value_width :]
-                    copy_row(value[:value_width], staged)
+                if v_head_dim:
+                    value = qkv[row, (heads + kv_heads) * head_dim + head * v_head_dim :]
+                    copy_row(value[:v_head_dim], staged)
                     _write_value(staged, slot, values[page, head])

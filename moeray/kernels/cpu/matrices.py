@@ -32,7 +32,7 @@ from moeray.quant.formats import CODES, ExpertWeights, Weight, int8_width
 
 @dataclass(frozen=True)
 class Matrix:
-    """One or more packed matrices of the same shape, as `grouped_product` takes them."""
+    """One or more packed matrices of the same shape, as `grouped_gemm` takes them."""
 
     example: Array  # [bands, panels, ...]
     bias: Array  # an example too: [panels * PANEL], or empty

@@ -62,7 +62,7 @@ def _finish(
 
 
 @threaded
-def grouped_product(
+def grouped_gemm(
     part: int,
     parts: int,
     staged: Array,

@@ -11,7 +11,7 @@ from moeray.kernels.cpu.calls import Calls
 from moeray.kernels.cpu.int8 import staged_bytes
 from moeray.kernels.cpu.matrices import Matrix
 from moeray.kernels.cpu.panels import PANEL
-from moeray.kernels.cpu.product import grouped_product
+from moeray.kernels.cpu.product import grouped_gemm
 from moeray.kernels.cpu.staging import stage
 from moeray.kernels.cpu.tile import TILE_ROWS
 from moeray.kernels.cpu.vectors import LANES
@@ -50,7 +50,7 @@ class Runner:
     def multiply(
         self, threads: int, x: Array, groups: Groups, matrix: Matrix, operand: DTypeLike, out: Array
     ) -> None:
-        """See `grouped_product`. Unless `matrix` is int8, the rows are staged as `operand`."""
+        """See `grouped_gemm`. Unless `matrix` is int8, the rows are staged as `operand`."""
         width, rotated = padded(x.shape[1], FP8_BLOCK if matrix.is_coded else LANES), None
         if len(matrix.scales):
             rotated = self.scratch("rotated", threads, (int8_width(x.shape[1]),), np.float32)
@@ -62,7 +62,7 @@ class Runner:
         stagers = min(threads, self.threads_for(_STAGING_COST * len(x)))
         self.calls.run(stage, stagers, x, groups.tokens, matrix.example, staged, done, rotated)
         self.calls.run(
-            grouped_product,
+            grouped_gemm,
             threads,
             staged,
             groups.tokens,

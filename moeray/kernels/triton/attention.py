@@ -8,7 +8,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from moeray.kernels.interface import PAGE_TOKENS, Indices, Paging
+from moeray.kernels.interface import PAGE_TOKENS, AttentionMetadata, Indices
 from moeray.kernels.triton.interpreter import dot, put, rounded
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
@@ -16,7 +16,7 @@ _LOWEST = tl.constexpr(float(np.finfo(np.float32).min))
 _POSITION, _PAGES, _BEFORE, _REMAINING, _ENTRY = map(tl.constexpr, range(5))
 
 
-def flatten(paging: Paging) -> Indices:
+def flatten(paging: AttentionMetadata) -> Indices:
     """The table that the kernels read: an entry for each row, then all the pages.
 
     An entry has the row's position, where its sequence's pages start, and how many rows of that

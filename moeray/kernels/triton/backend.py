@@ -12,7 +12,7 @@ from torch import Tensor
 from moeray.kernels.cpu.int8 import quantise
 from moeray.kernels.cpu.rounding import platform_suffix
 from moeray.kernels.devices import Device, Gpu, as_tensor
-from moeray.kernels.interface import NO_WINDOW, Groups, Indices, Paging, Rows, SpanNorm
+from moeray.kernels.interface import NO_WINDOW, AttentionMetadata, Groups, Indices, Rows, SpanNorm
 from moeray.kernels.replays import Replays, Work
 from moeray.kernels.slots import PlainSlots
 from moeray.kernels.triton import gating
@@ -54,7 +54,7 @@ class Target:
 
 
 class TritonBackend:
-    """Implements `Backend`. Only `export` and `experts` wait for the device."""
+    """Implements `Backend`. Only `to_host` and `experts` wait for the device."""
 
     def __init__(
         self, dtype: torch.dtype, target: Target, graphs: Replays | None = None, int8: bool = False
@@ -92,7 +92,7 @@ class TritonBackend:
     def release(self, cache: Cache, pages: range) -> None:
         pass
 
-    def page_table(self, paging: Paging, key: Hashable) -> Tensor:
+    def page_table(self, paging: AttentionMetadata, key: Hashable) -> Tensor:
         return self._upload(("pages", key), flatten(paging))
 
     def expert_bytes(self, experts: ExpertSpec) -> int:
@@ -105,7 +105,7 @@ class TritonBackend:
     def new_bank(self, experts: ExpertSpec, slots: Mapping[int, Tensor]) -> Bank:
         return Bank.gather(PlainSlots(experts, self.dtype), slots, self.device)
 
-    def repeatable(self, key: Hashable, work: Work) -> None:
+    def run_captured(self, key: Hashable, work: Work) -> None:
         self._graphs.run(key, work) if self._graphs else work()
 
     def forget(self) -> None:
@@ -142,7 +142,7 @@ class TritonBackend:
 
     linear_by_head = linear
 
-    def paste(self, x: Tensor, out: Tensor) -> None:
+    def copy_columns(self, x: Tensor, out: Tensor) -> None:
         out[:, -x.shape[1] :] = x
 
     def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Tensor, cache: Cache) -> None:
@@ -167,7 +167,7 @@ class TritonBackend:
         constants = {"TOP_K": top_k, "TOP_K_BLOCK": block(top_k), **gate.constants}
         self._launch(gating.gate, grid, *tensors, rows, hidden, gate.scale, **constants)
 
-    def export(self, x: Tensor) -> Rows:
+    def to_host(self, x: Tensor) -> Rows:
         return self.device.fetch(self._rounded(x))
 
     def experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:

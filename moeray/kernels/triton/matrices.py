@@ -120,6 +120,6 @@ class Cache:
     def __init__(self, spec: AttentionSpec, pages: int, device: Device, dtype: torch.dtype) -> None:
         shape = pages, spec.kv_heads, PAGE_TOKENS
         self.spec = spec
-        self.keys = device.empty(*shape, spec.key_width, dtype=dtype)
-        self.values = None if spec.latent else device.empty(*shape, spec.value_width, dtype=dtype)
+        self.keys = device.empty(*shape, spec.head_dim, dtype=dtype)
+        self.values = None if spec.latent else device.empty(*shape, spec.v_head_dim, dtype=dtype)
         self.rope_tile, self.attention_tile = rope_tile(spec), attention_tile(spec, dtype)

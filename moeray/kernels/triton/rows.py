@@ -117,7 +117,7 @@ def quantise_rows(
     width: tl.tensor,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """Rotate a row and round it to int8, as `moeray.quant.formats` says. 1 then stands for its step."""
+    """Rotate a row and round it to int8, as `moeray.quant` says. 1 then stands for its scale."""
     row, padded = tl.program_id(0).to(tl.int64), tl.cdiv(width, _INT8_BLOCK) * _INT8_BLOCK
     within = tl.arange(0, _INT8_BLOCK)[None, :]
     columns = tl.arange(0, BLOCKS)[:, None] * _INT8_BLOCK + within

@@ -73,8 +73,8 @@ def _head_shapes(spec: AttentionSpec) -> Constants:
     return {
         "GROUP": group,
         "KV_HEADS": spec.kv_heads,
-        "KEY": spec.key_width,
-        "VALUE": spec.value_width,
+        "KEY": spec.head_dim,
+        "VALUE": spec.v_head_dim,
     }
 
 
@@ -82,20 +82,20 @@ def rope_tile(spec: AttentionSpec) -> Constants:
     return _head_shapes(spec) | {
         "HALF": spec.rope.width // 2,
         "GROUP_BLOCK": block(spec.heads // spec.kv_heads),
-        "HEAD_BLOCK": block(max(spec.key_width, spec.value_width)),
+        "HEAD_BLOCK": block(max(spec.head_dim, spec.v_head_dim)),
         "ROPE_BLOCK": block(spec.rope.width),
     }
 
 
 def attention_tile(spec: AttentionSpec, dtype: torch.dtype) -> Constants:
-    back = spec.value_width if spec.latent else 1 << spec.key_width.bit_length() - 1
-    row_bytes = max(spec.key_width, spec.value_width) * dtype.itemsize
+    back = spec.v_head_dim if spec.latent else 1 << spec.head_dim.bit_length() - 1
+    row_bytes = max(spec.head_dim, spec.v_head_dim) * dtype.itemsize
     queries, span = (64, 64) if row_bytes <= 256 else (64, 32) if row_bytes <= 512 else (16, 16)
     return _head_shapes(spec) | {
-        "FRONT": spec.key_width - back,
-        "FRONT_BLOCK": block(spec.key_width - back, 16),
+        "FRONT": spec.head_dim - back,
+        "FRONT_BLOCK": block(spec.head_dim - back, 16),
         "BACK_BLOCK": block(back, 16),
-        "VALUE_BLOCK": block(spec.value_width, 16),
+        "VALUE_BLOCK": block(spec.v_head_dim, 16),
         "QUERIES": queries,
         "STACK": min(spec.heads // spec.kv_heads, queries),
         "SPAN": span,

@@ -25,7 +25,7 @@ class Parts:
     calls: list[ToolCall] = field(default_factory=list)
 
 
-class Reader:
+class OutputParser:
     """Calls come whole, at the end. Text is held only while it could be part of a marker."""
 
     def __init__(
