@@ -11,7 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from moeray.client import wire
-from moeray.client.options import ChatOptions, Options, Prompt, building_request, generation_request
+from moeray.client.options import (
+    ChatOptions,
+    Options,
+    Prompt,
+    building_request,
+    check_one_answer,
+    generation_request,
+)
 from moeray.errors import InvalidRequest, from_grpc_status
 from moeray.results import Generation, LayerOutput, Load, Rebalance, Status
 from moeray.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
@@ -131,7 +138,8 @@ class Client(_Connection):
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Continue text or token ids, or answer chat messages."""
-        return self.generate_many([prompt], **_for_one(options))[0]
+        check_one_answer(options)
+        return self.generate_many([prompt], **options)[0]
 
     def generate_many(
         self, prompts: Sequence[Prompt], **options: Unpack[Options]
@@ -215,7 +223,8 @@ class AsyncClient(_Connection):
     _channels = grpc.aio
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
-        return (await self.generate_many([prompt], **_for_one(options)))[0]
+        check_one_answer(options)
+        return (await self.generate_many([prompt], **options))[0]
 
     async def generate_many(
         self, prompts: Sequence[Prompt], **options: Unpack[Options]
@@ -292,12 +301,6 @@ def _bearer(key: str | None, variable: str) -> tuple[tuple[str, str], ...]:
     if not re.fullmatch(r"[!-~]+", key):
         raise InvalidRequest("A key must be printable ASCII, without spaces.")
     return (("authorization", f"Bearer {key}"),)
-
-
-def _for_one(options: Options) -> Options:
-    if options.get("n", 1) != 1:
-        raise InvalidRequest("For more than one answer, use generate_many or stream.")
-    return options
 
 
 def _answers(response: pb.GenerateResponse) -> list[Generation]:

@@ -56,6 +56,12 @@ class Options(ChatOptions, total=False):
     cache_salt: str
 
 
+def check_one_answer(options: Options) -> None:
+    """Refuses options that ask `generate` for more than the one answer it returns."""
+    if options.get("n", 1) != 1:
+        raise InvalidRequest("For more than one answer, use generate_many or stream.")
+
+
 @contextmanager
 def building_request() -> Iterator[None]:
     try:

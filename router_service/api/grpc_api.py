@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from http import HTTPStatus
-from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 import grpc
@@ -18,13 +17,9 @@ from moeray.client import wire
 from moeray.errors import InvalidRequest, MoerayError, NotFound, presentable
 from moeray.results import Generation, LayerOutput
 from moeray.text.request import (
-    MAX_ANSWERS,
-    MAX_MESSAGES,
-    MAX_VALUES,
-    GenerationRequest,
     check_size,
-    validating,
 )
+from moeray.text.translation import request_from_message
 from moeray.v1 import admin_pb2
 from moeray.v1 import inference_pb2 as pb
 from router_service.api.access import Access
@@ -40,7 +35,6 @@ Encoded = TypeVar("Encoded")
 _SERVICES = ("", "moeray.v1.InferenceService", "moeray.v1.AdminService")
 _WATCH_SECONDS = 0.25
 _QUICK_BYTES = 1 << 20
-_MOST_PARTS = 2 * MAX_MESSAGES
 _Health = health_pb2.HealthCheckResponse
 
 
@@ -75,14 +69,16 @@ class GrpcApi:
         self, request: pb.GenerateRequest, grpc_context: Context
     ) -> pb.GenerateResponse:
         with self._user(request, grpc_context) as record:
-            answers = await self.service.complete(_translate(request), record)
+            answers = await self.service.complete(request_from_message(request), record)
             return await write_whole(_encode_answers, answers)
 
     async def GenerateStream(
         self, request: pb.GenerateStreamRequest, grpc_context: Context
     ) -> AsyncIterator[pb.GenerateStreamResponse]:
         with self._user(request, grpc_context) as record:
-            async with aclosing(self.service.generate(_translate(request), record)) as pieces:
+            async with aclosing(
+                self.service.generate(request_from_message(request), record)
+            ) as pieces:
                 async for piece in pieces:
                     encoded = await write_piece(wire.encode_generation, piece)
                     yield pb.GenerateStreamResponse(generation=encoded)
@@ -91,7 +87,9 @@ class GrpcApi:
         self, request: pb.TokenizeRequest, grpc_context: Context
     ) -> pb.TokenizeResponse:
         with self._user(request, grpc_context):
-            return pb.TokenizeResponse(token_ids=await self.service.tokenize(_translate(request)))
+            return pb.TokenizeResponse(
+                token_ids=await self.service.tokenize(request_from_message(request))
+            )
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, grpc_context: Context
@@ -199,40 +197,6 @@ class GrpcApi:
         if service not in _SERVICES:
             return _Health(status=_Health.SERVICE_UNKNOWN)
         return _Health(status=_Health.NOT_SERVING if self.admin.problem else _Health.SERVING)
-
-
-def _translate(
-    request: pb.GenerateRequest | pb.GenerateStreamRequest | pb.TokenizeRequest,
-) -> GenerationRequest:
-    """Flattens the nested message into a GenerationRequest."""
-    prompts = [request.prompt, *getattr(request, "more_prompts", [])[:MAX_ANSWERS]]
-    schemas = sum(len(tool.parameters) for tool in request.chat.tools[:_MOST_PARTS])
-    check_size(values=sum(len(prompt.token_ids) for prompt in prompts) + schemas // 2)
-    fields: dict[str, Any] = {}
-    for name, value in _fields(request, budget=iter(range(_MOST_PARTS))).items():
-        fields |= value if isinstance(value, dict) else {name: value}
-    with validating():
-        return GenerationRequest.model_validate(fields)
-
-
-def _fields(message: Message, budget: Iterator[int]) -> dict[str, Any]:
-    """Those that are set. Each message uses up one of `budget`."""
-    if next(budget, None) is None:
-        raise InvalidRequest(f"The request has more than {_MOST_PARTS:,} messages and other parts.")
-    fields: dict[str, Any] = {}
-    for field, value in message.ListFields():
-        if isinstance(value, Message):
-            value = _fields(value, budget)
-        elif isinstance(value, Mapping):
-            value = dict(islice(value.items(), _MOST_PARTS))
-        elif field.is_repeated:
-            value = (
-                [_fields(v, budget) for v in value]
-                if field.message_type
-                else value[: MAX_VALUES + 1]
-            )
-        fields[field.name] = value
-    return fields
 
 
 async def _encode_tensors(encode: Callable[[LayerOutput], Encoded], layer: LayerOutput) -> Encoded:
