@@ -48,7 +48,7 @@ def main():
     model = sys.argv[1] if sys.argv[1:] else DEFAULT_MODEL
     prose = prose_tokens(model)
     with local_server(model, prefix_cache=False) as server:
-        server.pool.open_link = lambda member: StandIn()
+        server.pool.open_link = lambda actor: StandIn()
 
         def rate(overlap, streams, prompt, answer):
             server.service.engine.decoder.overlap = overlap

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from expert_actors.background import gently
 from expert_actors.pinning import keeping_on_this_node, open_checkpoint, pool_has_ended
 from expert_actors.pool.state import PoolState
 from expert_actors.progress import Progress
-from expert_actors.table import Heartbeat, Host, Offer
+from expert_actors.table import ActorInfo, Heartbeat
 from moeray.checkpoint.served_model import ServedModel
 from moeray.experts.address import ExpertMask, StoreAddress
 from moeray.machine import total_memory, usable_cores
@@ -57,9 +58,10 @@ class ExpertActor:
         self._abandoned.add(ticket)
 
     @_order
-    def host(self) -> Host:
+    def describe(self, actor_id: int) -> ActorInfo:
+        """Where this process runs, which is known before it has started."""
         node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-        return Host(os.getpid(), node_id, address, usable_cores(), total_memory())
+        return ActorInfo(actor_id, os.getpid(), node_id, address, usable_cores(), total_memory())
 
     @_order
     def prepare(self, urgent: bool) -> None:
@@ -82,8 +84,8 @@ class ExpertActor:
         work() if urgent else gently(work)
 
     @_order
-    def join(self, stores: Sequence[StoreAddress]) -> Offer:
-        """Open one of `stores` or a new one, and start answering links."""
+    def join(self, info: ActorInfo, stores: Sequence[StoreAddress]) -> ActorInfo:
+        """Open one of `stores` or a new one, start answering links, and complete `info`."""
         from expert_actors.links.shared_memory import listen
         from moeray.experts.shard import Shard
         from moeray.kernels.choose import gpu_memory
@@ -94,8 +96,16 @@ class ExpertActor:
         # An actor that joins a store has its experts. Any other is of no use without the files.
         if shard.store.address.name not in {store.name for store in stores}:
             self._checkpoint.require(self._checkpoint.version.weight_files)
-        memory = gpu_memory()[1] if self._on_gpu else 0
-        return Offer(own_device(), self._backend.name, listen(shard), shard.store.address, memory)
+        return replace(
+            info,
+            state="ready",
+            device=own_device(),
+            gpu_memory=gpu_memory()[1] if self._on_gpu else 0,
+            kernels=self._backend.name,
+            doorbell=listen(shard),
+            store=shard.store.address.name,
+            store_path=shard.store.address.path,
+        )
 
     @_order
     def load(self, experts: ExpertMask, version: int, urgent: bool, ticket: str) -> None:

@@ -10,6 +10,7 @@ from moeray.experts.address import StoreAddress
 SUPERVISOR_NAME = "supervisor"
 
 State = Literal["starting", "ready", "late", "draining"]
+Location = tuple[str, str]  # a node's id and one of its devices
 
 
 @dataclass(frozen=True)
@@ -34,25 +35,34 @@ class PoolSettings:
 
 
 @dataclass(frozen=True)
-class Host:
-    """Where an actor's process runs."""
+class ActorInfo:
+    """What is known about one expert actor: where it runs, what it runs on, and its state."""
 
+    id: int  # never used again, not even by its replacement
     pid: int
     node_id: str
-    address: str
+    address: str  # the node's
     cores: int
-    memory: int  # the node's, in bytes
+    node_memory: int  # in bytes
+    state: State = "starting"
+    handle: Any = None  # Ray's, in a published table
+    gpu_rank: int | None = None  # how many actors come before it on its GPU; None on the CPU
 
+    # These are empty while it starts.
+    device: str = ""  # "cpu", or such as "gpu:0" by Ray's count on its node
+    gpu_memory: int = 0  # in bytes; 0 on the CPU
+    kernels: str = ""  # the name of its back end
+    doorbell: str = ""  # the socket for shared-memory links
+    store: str = ""  # the name of the store that has its experts
+    store_path: str = ""  # where another process of the node can open that store
 
-@dataclass(frozen=True)
-class Offer:
-    """What an actor has once it has started."""
+    @property
+    def location(self) -> Location:
+        return self.node_id, self.device
 
-    device: str  # "cpu", or such as "gpu:0" by Ray's count on its node
-    kernels: str
-    doorbell: str  # the socket for shared-memory links
-    store: StoreAddress
-    gpu_memory: int = 0
+    @property
+    def store_address(self) -> StoreAddress:
+        return StoreAddress(self.store, self.store_path)
 
 
 @dataclass(frozen=True)
@@ -62,15 +72,6 @@ class Heartbeat:
     work: int  # done so far
     busy_seconds: float  # which that took
     progress: int  # changes for as long as a start or a load moves on
-
-
-@dataclass(frozen=True)
-class Member:
-    id: int  # never used again, not even by its replacement
-    handle: Any  # Ray's
-    host: Host
-    offer: Offer | None  # None while it starts
-    state: State
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class PoolFacts:
 @dataclass(frozen=True)
 class PoolTable:
     version: int
-    members: tuple[Member, ...]
-    placement: Placement  # what each member can run now
+    actors: tuple[ActorInfo, ...]
+    placement: Placement  # what each actor can run now
     facts: PoolFacts
     problem: str | None = None  # why the experts that have no holder cannot be brought back

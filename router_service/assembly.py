@@ -64,7 +64,7 @@ def assemble(
         steps = registry.counter("steps", "Steps that the engine has run.", "micro_batches")
         decoder.overlap = Overlap(
             settings.micro_batches,
-            could_pay=lambda: not all(map(pool.shares_cores, routing_table.view.table.members)),
+            could_pay=lambda: not all(map(pool.shares_cores, routing_table.view.table.actors)),
             on_step=lambda count: steps.labels(count).inc(),
         )
     release_freed_memory()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from expert_actors.placement.measures import Loads
 from expert_actors.pool.reports import Report
-from expert_actors.table import Member, PoolTable
+from expert_actors.table import ActorInfo, PoolTable
 from moeray.errors import InvalidRequest
 from moeray.results import ActorStatus, Load, Rebalance, RouterStatus, Status
 from router_service.dispatch.dispatcher import Reach
@@ -28,8 +28,8 @@ class Pool(Reach, Protocol):
     other_routers: Report | None
 
     def first_table(self) -> PoolTable: ...
-    def shares_cores(self, member: Member) -> bool: ...
-    def link_name(self, member: Member) -> str: ...
+    def shares_cores(self, actor: ActorInfo) -> bool: ...
+    def link_name(self, actor: ActorInfo) -> str: ...
     async def scale(self, actors: int) -> None: ...
     async def drain(self, actor: int) -> None: ...
     async def rebalance(self, loads: Loads | None, dry_run: bool) -> Rebalance: ...
@@ -53,7 +53,7 @@ class Admin:
 
     def status(self) -> Status:
         model, view, total = self.plan.model, self.routing_table.view, self._total()
-        spec, kernels = model.spec, {m.offer.kernels for m in view.table.members if m.offer}
+        spec, kernels = model.spec, {m.kernels for m in view.table.actors if m.kernels}
         return Status(
             model=model.files.name,
             layers=len(spec.moe_layers),
@@ -115,15 +115,15 @@ class Admin:
         return self.report() + others if others else self.report()
 
     def _actor(self, view: View, index: int, total: Report) -> ActorStatus:
-        peer, member = view.peers[index], view.table.members[index]
-        rows, busy_seconds = total.effort(member.id)
+        peer, actor = view.peers[index], view.table.actors[index]
+        rows, busy_seconds = total.effort(actor.id)
         return ActorStatus(
-            id=member.id,
-            pid=member.host.pid,
-            node=member.host.address,
-            device=member.offer.device if member.offer else "",
-            state="late" if peer.suspect else member.state,
-            link=self.pool.link_name(member),
+            id=actor.id,
+            pid=actor.pid,
+            node=actor.address,
+            device=actor.device,
+            state="late" if peer.suspect else actor.state,
+            link=self.pool.link_name(actor),
             experts=int(view.table.placement[index].sum()),
             rows=rows,
             busy_seconds=busy_seconds,

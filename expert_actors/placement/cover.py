@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from expert_actors.placement.measures import Holder, Loads, Placement, has_room, load_shares
+from expert_actors.placement.measures import Loads, Placement, StoreCapacity, has_room, load_shares
 
 
-def cover(loads: Loads, holders: Sequence[Holder], current: Placement, copies: int) -> Placement:
+def cover(
+    loads: Loads, holders: Sequence[StoreCapacity], current: Placement, copies: int
+) -> Placement:
     """`current`, changed only where it must be. New copies go to new nodes and idle holders."""
     if not has_room(holders, loads.shape[1], copies):
         raise ValueError("The holders have too few slots.")
@@ -24,7 +26,7 @@ class _Layer:
     def __init__(
         self,
         shares: NDArray[np.float64],
-        holders: Sequence[Holder],
+        holders: Sequence[StoreCapacity],
         held: NDArray[np.bool_],
         copies: int,
         totals: NDArray[np.int64],

@@ -11,15 +11,15 @@ Loads = NDArray[np.float64]  # [layers, experts], tokens routed to each
 
 
 @dataclass(frozen=True)
-class Holder:
-    """An actor, or several that share one store."""
+class StoreCapacity:
+    """What the planner knows of a store, which belongs to one actor or is shared by several."""
 
     slots: int  # how many experts of each layer it has the memory for
     speed: float = 1.0
     node: str = ""
 
 
-def has_room(holders: Sequence[Holder], experts: int, copies: int = 1) -> bool:
+def has_room(holders: Sequence[StoreCapacity], experts: int, copies: int = 1) -> bool:
     return sum(min(holder.slots, experts) for holder in holders) >= experts * copies
 
 
@@ -31,7 +31,7 @@ def load_shares(loads: Loads) -> Loads:
     return shares
 
 
-def imbalance(loads: Loads, holders: Sequence[Holder], placement: Placement) -> float:
+def imbalance(loads: Loads, holders: Sequence[StoreCapacity], placement: Placement) -> float:
     """The busiest holder's time over the ideal, averaged over the layers. 1 is perfect.
 
     An expert's load is taken to split among its copies in proportion to their speed.

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expert_actors.placement.cover import cover
-from expert_actors.placement.measures import Holder, Loads, Placement, load_shares
+from expert_actors.placement.measures import Loads, Placement, StoreCapacity, load_shares
 from moeray.machine import usable_cores
 
 # The price of loading a whole layer's experts, in units of imbalance. It grows with the number
@@ -20,7 +20,9 @@ _LEAST_GAIN = 0.003
 _TRIES = 80_000
 
 
-def plan(loads: Loads, holders: Sequence[Holder], current: Placement, copies: int = 1) -> Placement:
+def plan(
+    loads: Loads, holders: Sequence[StoreCapacity], current: Placement, copies: int = 1
+) -> Placement:
     """A placement with at least `copies` of each expert, on different nodes where it can be.
 
     Planning again from the result, with the same loads, changes nothing.
@@ -45,7 +47,7 @@ def plan(loads: Loads, holders: Sequence[Holder], current: Placement, copies: in
 
 def _improve(
     shares: NDArray[np.float64],
-    holders: Sequence[Holder],
+    holders: Sequence[StoreCapacity],
     loaded: NDArray[np.bool_],
     held: NDArray[np.bool_],
     copies: int,

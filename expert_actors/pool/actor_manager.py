@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import ray
@@ -14,11 +14,10 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskErr
 from expert_actors.actor import remote_actor_class
 from expert_actors.failures import explain
 from expert_actors.nodes import devices_by_node, live_nodes
-from expert_actors.pool.capacity import Seat
 from expert_actors.pool.futures import as_future
 from expert_actors.pool.hiring import Place, cpu_place, gpu_place, is_crowded, require_same_bits
 from expert_actors.pool.state import PoolState
-from expert_actors.table import Heartbeat, Host, Member, PoolSettings, State
+from expert_actors.table import ActorInfo, Heartbeat, PoolSettings, State
 from moeray.checkpoint.served_model import ServedModel
 from moeray.errors import MoerayError, StartupError
 
@@ -45,8 +44,7 @@ class Actor:
     id: int
     handle: Any
     place: Place
-    host: Host | None = None
-    seat: Seat | None = None
+    info: ActorInfo | None = None  # None until its process first answers
     replaces: int | None = None
     started_at: float = 0.0
     silence: float = 0.0
@@ -59,11 +57,24 @@ class Actor:
 
     @property
     def state(self) -> State:
-        if self.seat is None:
+        if self.info is None or self.info.state == "starting":
             return "starting"
         if self.silence >= _LATE_SECONDS:
             return "late"
-        return "draining" if self.seat.draining else "ready"
+        return self.info.state
+
+    @property
+    def has_started(self) -> bool:
+        return self.state != "starting"
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether it is to leave the pool, even if it is late just now."""
+        return self.info is not None and self.info.state == "draining"
+
+    @property
+    def store(self) -> str:
+        return self.info.store if self.info else ""
 
     @property
     def is_loading(self) -> bool:
@@ -72,10 +83,10 @@ class Actor:
     @property
     def label(self) -> str:
         """Which actor it is and where, for the log."""
-        if self.host is None:
+        if self.info is None:
             return f"{self.id} (on node {self.place.node[:8]})"
-        device = f", {self.seat.offer.device}" if self.seat else ""
-        return f"{self.id} (pid {self.host.pid} on {self.host.address}{device})"
+        device = f", {self.info.device}" if self.has_started else ""
+        return f"{self.id} (pid {self.info.pid} on {self.info.address}{device})"
 
 
 class ActorManager:
@@ -101,11 +112,11 @@ class ActorManager:
     def adopt(self) -> None:
         """Take over from an earlier supervisor. Those it had not finished starting are ended."""
         running = running_actors(self._settings.namespace)
-        self._ledger.seats = {n: seat for n, seat in self._ledger.seats.items() if n in running}
+        self._ledger.actors = {n: info for n, info in self._ledger.actors.items() if n in running}
         for number, handle in running.items():
             self._ledger.next_id = max(self._ledger.next_id, number + 1)
-            if seat := self._ledger.seats.get(number):
-                self._follow(Actor(number, handle, seat.place, seat.host, seat))
+            if info := self._ledger.actors.get(number):
+                self._follow(Actor(number, handle, Place(info.node_id, info.gpu_rank), info))
             else:
                 ray.kill(handle)
 
@@ -114,20 +125,28 @@ class ActorManager:
 
     def answering(self, store: str | None = None) -> list[Actor]:
         actors = self.in_state("ready", "draining")
-        return [actor for actor in actors if actor.seat and store in (None, actor.seat.store)]
+        return [actor for actor in actors if store in (None, actor.store)]
 
-    def seats(self, *states: State) -> list[Seat]:
-        return [actor.seat for actor in self.in_state(*states) if actor.seat]
+    def infos(self, *states: State) -> list[ActorInfo]:
+        return [actor.info for actor in self.in_state(*states) if actor.info]
 
     def staying(self) -> list[Actor]:
-        return [actor for actor in self.actors.values() if not (actor.seat and actor.seat.draining)]
+        return [actor for actor in self.actors.values() if not actor.is_draining]
 
-    def members(self) -> tuple[Member, ...]:
+    def for_table(self) -> tuple[ActorInfo, ...]:
+        """Every actor whose process has answered, as routers see it."""
         return tuple(
-            Member(a.id, a.handle, a.host, a.seat.offer if a.seat else None, a.state)
-            for a in self.actors.values()
-            if a.host
+            replace(actor.info, handle=actor.handle, state=actor.state)
+            for actor in self.actors.values()
+            if actor.info
         )
+
+    def set_draining(self, actor: Actor, draining: bool) -> None:
+        """Mark an actor that has started as one that is to leave, or to stay after all."""
+        assert actor.info
+        actor.info = replace(actor.info, state="draining" if draining else "ready")
+        if actor.id in self._ledger.actors:
+            self._ledger.actors[actor.id] = actor.info
 
     def hire(self) -> None:
         """Start the actors that are missing."""
@@ -142,7 +161,7 @@ class ActorManager:
                 self.failure, self._has_no_place = error, True
                 return
             # Ray may start actors in any order, and two small shares could spoil a GPU's large one.
-            unplaced = (a.place for a in self.actors.values() if a.host is None)
+            unplaced = (a.place for a in self.actors.values() if a.info is None)
             if any(p.node == place.node and p.gpu_share > place.gpu_share > 0 for p in unplaced):
                 return
             number, self._ledger.next_id = self._ledger.next_id, self._ledger.next_id + 1
@@ -163,7 +182,7 @@ class ActorManager:
     def strike_off(self, actor: Actor) -> None:
         """Leave an actor out of the next table. Its process is the caller's to end."""
         del self.actors[actor.id]
-        self._ledger.seats.pop(actor.id, None)
+        self._ledger.actors.pop(actor.id, None)
         if actor.task and actor.task is not asyncio.current_task():
             actor.task.cancel()
 
@@ -173,15 +192,15 @@ class ActorManager:
             actor.verdict = verdict
             ray.kill(actor.handle)
 
-    def misplaced(self) -> Seat | None:
+    def misplaced(self) -> ActorInfo | None:
         """An actor that shares its device, though another is emptier, as after a node joins."""
         for on_gpu in False, True:
-            seats = [seat for seat in self.seats("ready") if bool(seat.place.gpu_share) == on_gpu]
+            infos = [info for info in self.infos("ready") if (info.gpu_rank is not None) == on_gpu]
             fit = (n for n in devices_by_node(on_gpu).items() if n[0] not in self._unfit)
             devices = {node: count for node, count in fit if not self._shunned(node)}
-            if is_crowded(locations := [seat.location for seat in seats], devices):
+            if is_crowded(locations := [info.location for info in infos], devices):
                 crowds = Counter(locations)
-                return max(seats, key=lambda s: (crowds[s.location], s.place.gpu_rank or 0, s.id))
+                return max(infos, key=lambda s: (crowds[s.location], s.gpu_rank or 0, s.id))
         return None
 
     def _choose_place(self) -> Place:
@@ -205,17 +224,17 @@ class ActorManager:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._take_pulse(actor))
-                if actor.seat is None:
+                if not actor.has_started:
                     await self._start(actor)
         except* (RayError, MoerayError) as group:
             (error, *_) = group.exceptions
             if self._ledger.version:  # before that, the server's start fails with this error
                 logger.warning("Actor %s is lost: %s.", actor.label, _cause_of_loss(actor, error))
-            if actor.seat is None or not self._ledger.version:
+            if not actor.has_started or not self._ledger.version:
                 self._start_failed(actor, error)
             elif actor.silence:  # its node may be gone, which Ray takes longer to notice
                 self._shunned_until[actor.place.node] = time.monotonic() + _SHUN_SECONDS
-        lived = time.monotonic() - actor.started_at if actor.seat else 0.0
+        lived = time.monotonic() - actor.started_at if actor.has_started else 0.0
         self._short_lives = self._short_lives + 1 if lived < _SHORT_LIFE_SECONDS else 0
         self._next_start = time.monotonic() + back_off(self._short_lives)
         if actor in self.staying():
@@ -235,16 +254,18 @@ class ActorManager:
             self.failure = explain(error)
 
     async def _start(self, actor: Actor) -> None:
-        actor.host = host = await actor.handle.host.remote()
+        info = await actor.handle.describe.remote(actor.id)
+        actor.info = info = replace(info, gpu_rank=actor.place.gpu_rank)
         await actor.handle.prepare.remote(urgent=not self._ledger.version)
         async with self._joining:  # or two might each make their node's store
-            seats = self._ledger.seats.values()
-            stores = [seat.offer.store for seat in seats if seat.place == Place(host.node_id)]
-            offer = await actor.handle.join.remote(stores if self._settings.share_experts else [])
+            infos = self._ledger.actors.values()
+            stores = [s.store_address for s in infos if s.location == (info.node_id, "cpu")]
+            shared = stores if self._settings.share_experts else []
+            info = await actor.handle.join.remote(info, shared)
         if not self._settings.mixed_devices:
-            require_same_bits(offer.kernels, [s.offer.kernels for s in self._ledger.seats.values()])
-        actor.seat = self._ledger.seats[actor.id] = Seat(actor.id, actor.place, host, offer)
-        self._unfit.discard(host.node_id)
+            require_same_bits(info.kernels, [s.kernels for s in self._ledger.actors.values()])
+        actor.info = self._ledger.actors[actor.id] = info
+        self._unfit.discard(info.node_id)
         actor.started_at, actor.silence, self._failed_starts = time.monotonic(), 0.0, 0
         if actor.replaces is not None:
             logger.info("Actor %s replaces actor %d.", actor.label, actor.replaces)
@@ -265,10 +286,10 @@ class ActorManager:
         if actor.state != before:
             logger.warning("Actor %s is late: silent for %g s.", actor.label, actor.silence)
             self.setback.set()
-        if actor.seat is None and actor.silence < _DEAD_SECONDS:
+        if not actor.has_started and actor.silence < _DEAD_SECONDS:
             self._ledger.repair.note_activity()  # a process cannot answer as it loads libraries
-        if actor.silence >= (_DEAD_SECONDS if actor.seat else _DEAD_SECONDS_WHILE_STARTING):
-            waits = actor.place.gpu_share and not actor.host
+        if actor.silence >= (_DEAD_SECONDS if actor.has_started else _DEAD_SECONDS_WHILE_STARTING):
+            waits = actor.place.gpu_share and not actor.info
             hint = ", and other work on the cluster may hold its GPU" if waits else ""
             _give_up(actor, f"was silent for {actor.silence:g} s{hint}")
 
@@ -281,7 +302,7 @@ class ActorManager:
             self._ledger.repair.note_activity()
             return
         actor.stall += PULSE_SECONDS
-        if actor.seat is None and self._ledger.version:
+        if not actor.has_started and self._ledger.version:
             # It may be waiting for a kernel that another actor of its node compiles.
             stall = min(
                 a.stall for a in self.in_state("starting") if a.place.node == actor.place.node
@@ -303,7 +324,7 @@ def _cause_of_loss(actor: Actor, error: BaseException) -> str:
     if isinstance(error, RayActorError):
         return "its process ended" if actor.place.node in live_nodes() else "its node is gone"
     reason = str(explain(error)).rstrip(".")
-    return reason if actor.seat else f"it could not start. {reason}"
+    return reason if actor.has_started else f"it could not start. {reason}"
 
 
 def running_actors(namespace: str) -> dict[int, Any]:

@@ -10,13 +10,13 @@ import numpy as np
 
 from expert_actors.background import gently
 from expert_actors.placement.cover import cover
-from expert_actors.placement.measures import Holder, Loads, Placement, count_moves, imbalance
+from expert_actors.placement.measures import Loads, Placement, StoreCapacity, count_moves, imbalance
 from expert_actors.placement.planner import plan
 from expert_actors.pool.actor_manager import ActorManager
-from expert_actors.pool.capacity import Capacity, Location, Seat
+from expert_actors.pool.capacity import Capacity
 from expert_actors.pool.mover import Mover
 from expert_actors.pool.policy import History, is_worth_moving
-from expert_actors.table import PoolSettings
+from expert_actors.table import ActorInfo, Location, PoolSettings
 from moeray.errors import StartupError
 from moeray.results import Rebalance
 
@@ -26,7 +26,7 @@ class _Stores:
     """Some actors as the planner sees them."""
 
     names: list[str]
-    holders: list[Holder]
+    holders: list[StoreCapacity]
     placement: Placement
     copies: int  # as many as are wanted and fit
 
@@ -45,41 +45,41 @@ class Balancer:
         self.history.observe({a.id: a.totals for a in self._roster.staying() if a.totals})
 
     def imbalance(self) -> float:
-        stores = self._stores(self._roster.seats("ready", "draining"))
+        stores = self._stores(self._roster.infos("ready", "draining"))
         return (
             imbalance(self.history.loads(), stores.holders, stores.placement) if stores.names else 1
         )
 
     async def place_first(self) -> None:
-        seats = self._roster.seats("ready")
-        if shortfall := self._capacity.shortfall(seats, self._replicas):
+        infos = self._roster.infos("ready")
+        if shortfall := self._capacity.shortfall(infos, self._replicas):
             raise StartupError(shortfall)
-        stores = self._stores(seats)
+        stores = self._stores(infos)
         await self._cover(stores, stores.copies)
 
     async def repair(self) -> None:
         """Load one copy of each missing expert. Without room, wait for a replacement."""
-        seats = self._roster.seats("ready", "draining")
-        sound = [seat for seat in seats if seat.store not in self._mover.loader.failing]
-        for chosen in sound, seats:
+        infos = self._roster.infos("ready", "draining")
+        sound = [info for info in infos if info.store not in self._mover.loader.failing]
+        for chosen in sound, infos:
             if (stores := self._stores(chosen, self._withheld_from(chosen))).copies:
                 return await self._cover(stores, 1)
-        if len(seats) == len(self._roster.actors) >= self._roster.wanted:
-            raise StartupError(self._capacity.shortfall(seats, 1))
+        if len(infos) == len(self._roster.actors) >= self._roster.wanted:
+            raise StartupError(self._capacity.shortfall(infos, 1))
         return None
 
     async def settle(self) -> None:
         """Fit the placement to a changed set of actors."""
-        seats = self._roster.seats("ready")
-        if not (stores := self._stores(seats)).copies:
-            raise StartupError(self._capacity.shortfall(seats, 1))
+        infos = self._roster.infos("ready")
+        if not (stores := self._stores(infos)).copies:
+            raise StartupError(self._capacity.shortfall(infos, 1))
         target = dict(zip(stores.names, await _plan(self.history.loads(), stores), strict=True))
         # Those that leave a GPU let go wave by wave, because its other actors need their memory.
-        leaving = [seat.store for seat in self._roster.seats("draining") if seat.offer.gpu_memory]
+        leaving = [info.store for info in self._roster.infos("draining") if info.gpu_memory]
         await self._mover.move(dict.fromkeys(leaving, self._mover.nothing) | target, urgent=False)
 
     async def rebalance(self, loads: Loads | None, dry_run: bool) -> Rebalance:
-        stores = self._stores(self._roster.seats("ready"))
+        stores = self._stores(self._roster.infos("ready"))
         result, placement = await _propose(self.history.loads() if loads is None else loads, stores)
         if not dry_run:
             await self._carry_out(stores, placement)
@@ -92,27 +92,27 @@ class Balancer:
 
         if not (self.history.is_telling and pays(self.imbalance(), 1.0, 0)):
             return None
-        stores = self._stores(self._roster.seats("ready"))
+        stores = self._stores(self._roster.infos("ready"))
         result, placement = await _propose(self.history.loads(), stores)
         if not pays(result.imbalance_before, result.imbalance_after, result.moves):
             return None
         await self._carry_out(stores, placement)
         return result
 
-    def _withheld_from(self, seats: list[Seat]) -> Counter[Location]:
+    def _withheld_from(self, infos: list[ActorInfo]) -> Counter[Location]:
         """An actor that is late still has its memory."""
         withheld: Counter[Location] = Counter()
-        for other in self._roster.seats("ready", "draining", "late"):
-            if other not in seats:
+        for other in self._roster.infos("ready", "draining", "late"):
+            if other not in infos:
                 experts = int(self._mover.contents(other.store).sum())
                 withheld[other.location] += experts * self._capacity.model.expert_bytes
         return withheld
 
-    def _stores(self, seats: list[Seat], withheld: Counter[Location] | None = None) -> _Stores:
+    def _stores(self, infos: list[ActorInfo], withheld: Counter[Location] | None = None) -> _Stores:
         capacity = replace(self._capacity, withheld=withheld or {})
-        holders = capacity.holders(seats, self.history.speeds())
+        holders = capacity.holders(infos, self.history.speeds())
         placement = np.array([self._mover.contents(store) for store in holders])
-        copies = capacity.copies(seats, self._replicas)
+        copies = capacity.copies(infos, self._replicas)
         return _Stores(list(holders), list(holders.values()), placement, copies)
 
     async def _cover(self, stores: _Stores, copies: int) -> None:

@@ -4,35 +4,13 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from expert_actors.placement.measures import Holder, has_room
-from expert_actors.pool.hiring import Place
-from expert_actors.table import Host, Offer, PoolSettings
+from expert_actors.placement.measures import StoreCapacity, has_room
+from expert_actors.table import ActorInfo, Location, PoolSettings
 from moeray.checkpoint.served_model import ServedModel
 from moeray.machine import GIB
 
 _SHARE_OF_DEVICE = 0.8  # by default, what may be filled of a node's memory or of a GPU's
 _CPU_BESIDE_GPU = 0.02  # a guess at its speed, until that has been measured
-
-Location = tuple[str, str]  # a node and one of its devices
-
-
-@dataclass
-class Seat:
-    """An actor that has started."""
-
-    id: int
-    place: Place
-    host: Host
-    offer: Offer
-    draining: bool = False
-
-    @property
-    def store(self) -> str:
-        return self.offer.store.name
-
-    @property
-    def location(self) -> Location:
-        return self.host.node_id, self.offer.device
 
 
 def gpu_budget(memory: int, gpu_memory_gib: float | None) -> int:
@@ -48,67 +26,69 @@ class Capacity:
     withheld: Mapping[Location, int] = field(default_factory=dict)  # by actors that are left out
 
     def holders(
-        self, seats: Collection[Seat], speeds: Mapping[int, float] | None = None
-    ) -> dict[str, Holder]:
+        self, actors: Collection[ActorInfo], speeds: Mapping[int, float] | None = None
+    ) -> dict[str, StoreCapacity]:
         """One for each store, with the memory and the speed of all its actors."""
         holders = {}
-        for store in dict.fromkeys(seat.store for seat in seats):
-            actors = [seat for seat in seats if seat.store == store]
-            first = actors[0]
-            slots = self._slots(actors, [seat for seat in seats if seat.location == first.location])
-            is_slow = self.settings.cpu_actors is not None and not first.offer.gpu_memory
+        for store in dict.fromkeys(actor.store for actor in actors):
+            sharers = [actor for actor in actors if actor.store == store]
+            first = sharers[0]
+            slots = self._slots(
+                sharers, [actor for actor in actors if actor.location == first.location]
+            )
+            is_slow = self.settings.cpu_actors is not None and not first.gpu_memory
             guess = _CPU_BESIDE_GPU if is_slow else 1.0
-            speed = sum((speeds or {}).get(seat.id, guess) for seat in actors)
-            holders[store] = Holder(slots, speed, first.host.node_id)
+            speed = sum((speeds or {}).get(actor.id, guess) for actor in sharers)
+            holders[store] = StoreCapacity(slots, speed, first.node_id)
         return holders
 
-    def copies(self, seats: Collection[Seat], wanted: int) -> int:
+    def copies(self, actors: Collection[ActorInfo], wanted: int) -> int:
         """How many stores, up to `wanted`, can have each expert. 0 if the model does not fit."""
-        holders, experts = list(self.holders(seats).values()), self.model.spec.experts.count
+        holders, experts = list(self.holders(actors).values()), self.model.spec.experts.count
         return sum(has_room(holders, experts, copies) for copies in range(1, wanted + 1))
 
-    def shortfall(self, seats: Collection[Seat], replicas: int) -> str | None:
-        """Why `seats` cannot give every expert `replicas` actors, if they cannot."""
-        if len(seats) < replicas:
-            return f"Each expert needs {replicas} actors, and there would be {len(seats)}."
-        copies = min(replicas, len({seat.store for seat in seats}))
-        if self.copies(seats, copies) == copies:
+    def shortfall(self, actors: Collection[ActorInfo], replicas: int) -> str | None:
+        """Why `actors` cannot give every expert `replicas` actors, if they cannot."""
+        if len(actors) < replicas:
+            return f"Each expert needs {replicas} actors, and there would be {len(actors)}."
+        copies = min(replicas, len({actor.store for actor in actors}))
+        if self.copies(actors, copies) == copies:
             return None
         needed = copies * self.model.pool_bytes
         on_cpus = self.settings.cpu_actors is None
         remedy = "actors, or raise --actor" if on_cpus else "GPUs or --cpu-actors, or raise --gpu"
         return (
             f"Too little memory: the experts need {needed / GIB:.3g} GiB, which is more than the "
-            f"budget of {len(seats)} actors. Add {remedy}-memory-gib."
+            f"budget of {len(actors)} actors. Add {remedy}-memory-gib."
         )
 
-    def survives_actor_loss(self, seats: Collection[Seat]) -> bool:
+    def survives_actor_loss(self, actors: Collection[ActorInfo]) -> bool:
         """Without waiting for a replacement. A store lives on while any of its actors does."""
-        sharers = Counter(seat.store for seat in seats)
-        alone = (seat for seat in seats if sharers[seat.store] == 1)
-        return bool(seats) and all(
-            self.copies([s for s in seats if s is not lost], 1) for lost in alone
+        sharers = Counter(actor.store for actor in actors)
+        alone = (actor for actor in actors if sharers[actor.store] == 1)
+        return bool(actors) and all(
+            self.copies([s for s in actors if s is not lost], 1) for lost in alone
         )
 
-    def survives_node_loss(self, seats: Collection[Seat]) -> bool:
-        nodes = {seat.host.node_id for seat in seats}
-        return bool(seats) and all(
-            self.copies([s for s in seats if s.host.node_id != n], 1) for n in nodes
+    def survives_node_loss(self, actors: Collection[ActorInfo]) -> bool:
+        nodes = {actor.node_id for actor in actors}
+        return bool(actors) and all(
+            self.copies([s for s in actors if s.node_id != n], 1) for n in nodes
         )
 
-    def keeps_room(self, seats: Collection[Seat], fewer: Collection[Seat]) -> bool:
-        """Whether `fewer` survive the loss of an actor, and that of a node if `seats` do."""
-        if self.survives_node_loss(seats) and not self.survives_node_loss(fewer):
+    def keeps_room(self, actors: Collection[ActorInfo], fewer: Collection[ActorInfo]) -> bool:
+        """Whether `fewer` survive the loss of an actor, and that of a node if `actors` do."""
+        if self.survives_node_loss(actors) and not self.survives_node_loss(fewer):
             return False
         return self.survives_actor_loss(fewer)
 
-    def _slots(self, actors: list[Seat], neighbours: list[Seat]) -> int:
-        """For the `actors` of one store, who are among the `neighbours` on its device."""
-        first, limit = actors[0], self.settings.actor_memory_gib
-        if not first.offer.gpu_memory:
-            each = limit * GIB if limit else _SHARE_OF_DEVICE * first.host.memory / len(neighbours)
-            return self.model.slots(len(actors) * each)
-        room = gpu_budget(first.offer.gpu_memory, self.settings.gpu_memory_gib)
+    def _slots(self, sharers: list[ActorInfo], neighbours: list[ActorInfo]) -> int:
+        """For the `sharers` of one store, who are among the `neighbours` on its device."""
+        first, limit = sharers[0], self.settings.actor_memory_gib
+        if not first.gpu_memory:
+            each = limit * GIB if limit else _SHARE_OF_DEVICE * first.node_memory / len(neighbours)
+            return self.model.slots(len(sharers) * each)
+        room = gpu_budget(first.gpu_memory, self.settings.gpu_memory_gib)
         room -= self.settings.router_gpu_bytes * (first.location in self.routers.items())
         room -= self.withheld.get(first.location, 0)
         # Slots are dealt out whole, so that a GPU holds as many with more actors as with fewer.

@@ -37,7 +37,7 @@ class Mover:
         self._capacity = capacity
         self.nothing: ExpertMask = np.zeros(capacity.model.spec.grid, np.bool_)
         # What each actor is known to serve, and on how many threads.
-        self._told = {n: (self.contents(seat.store), 0) for n, seat in ledger.seats.items()}
+        self._told = {n: (self.contents(info.store), 0) for n, info in ledger.actors.items()}
         self._untidy = set(ledger.contents)  # stores that may have more than their contents
         self._published: object = None
 
@@ -46,7 +46,7 @@ class Mover:
 
     def missing(self) -> ExpertMask:
         """The experts that no actor which answers has."""
-        present = [self.contents(seat.store) for seat in self._roster.seats("ready", "draining")]
+        present = [self.contents(info.store) for info in self._roster.infos("ready", "draining")]
         return np.asarray(~np.any([self.nothing, *present], axis=0))
 
     async def move(self, target: Mapping[str, ExpertMask], urgent: bool) -> None:
@@ -70,36 +70,36 @@ class Mover:
 
     async def publish(self) -> None:
         """Have the actors serve what their stores have gained, and tell the routers what is new."""
-        stores = {seat.store for seat in self._ledger.seats.values()}
+        stores = {info.store for info in self._ledger.actors.values()}
         self._ledger.contents = {s: c for s, c in self._ledger.contents.items() if s in stores}
         self._told = {n: told for n, told in self._told.items() if n in self._roster.actors}
         self._ledger.repair.note_missing(int(self.missing().sum()))
         free = [actor for actor in self._roster.answering() if not actor.is_loading]
         await together(self._tell(actor, widen=True) for actor in free)
 
-        members, seats = self._roster.members(), self._roster.seats("ready")
-        served = [self._served(self._roster.actors[member.id]) for member in members]
+        actors, infos = self._roster.for_table(), self._roster.infos("ready")
+        served = [self._served(self._roster.actors[actor.id]) for actor in actors]
         placement = np.array(served, np.bool_).reshape(-1, *self.nothing.shape)
         if placement.any(axis=0).all():
             self.problem = None
         ledger = self._ledger
         counts = ledger.moves, ledger.rebalances, ledger.restarts
-        news = [(m.id, m.state) for m in members], placement.tobytes(), counts, self.problem
+        news = [(m.id, m.state) for m in actors], placement.tobytes(), counts, self.problem
         if (news, ledger.wanted_actors) != self._published:
             self._published = news, ledger.wanted_actors
             ledger.version += 1
             ledger.save()
             facts = PoolFacts(
                 ledger.wanted_actors,
-                self._capacity.survives_actor_loss(seats),
-                self._capacity.survives_node_loss(seats),
+                self._capacity.survives_actor_loss(infos),
+                self._capacity.survives_node_loss(infos),
                 *counts,
             )
-            self.bulletin.post(PoolTable(ledger.version, members, placement, facts, self.problem))
+            self.bulletin.post(PoolTable(ledger.version, actors, placement, facts, self.problem))
 
     async def tidy(self) -> None:
         """Free what stores no longer need. All of a store's actors must first have let go of it."""
-        for store in self._untidy - {seat.store for seat in self._roster.seats("late")}:
+        for store in self._untidy - {info.store for info in self._roster.infos("late")}:
             actors = self._roster.answering(store)
             if any(actor.is_loading for actor in actors):
                 continue  # an abandoned load has yet to stop, and it may hang
@@ -135,17 +135,17 @@ class Mover:
         return max(1, _REPAIR_WAVE_BYTES // layer_bytes)
 
     def _served(self, actor: Actor) -> ExpertMask:
-        if actor.seat is None or actor.state == "late" or actor.id not in self._told:
+        if actor.state in ("starting", "late") or actor.id not in self._told:
             return self.nothing
-        return self._told[actor.id][0] & self.contents(actor.seat.store)
+        return self._told[actor.id][0] & self.contents(actor.store)
 
     async def _tell(self, actor: Actor, widen: bool) -> None:
         """Have it serve its store's contents, and with `widen` also whatever it serves now."""
-        assert actor.seat
+        assert actor.info
         neighbours = sum(other.place == actor.place for other in self._roster.answering())
-        threads = max(1, actor.seat.host.cores // max(neighbours, 1))
+        threads = max(1, actor.info.cores // max(neighbours, 1))
         old, old_threads = self._told.get(actor.id, (self.nothing, 0))
-        new = self.contents(actor.seat.store) | (old & widen)
+        new = self.contents(actor.store) | (old & widen)
         if not widen or threads != old_threads or (new != old).any():
             self._told[actor.id] = old & new, 0  # all that is certain if this is cancelled
             await actor.handle.hold.remote(new, threads)

@@ -10,11 +10,11 @@ import ray
 from expert_actors.nodes import live_nodes
 from expert_actors.pool.actor_manager import Actor, ActorManager
 from expert_actors.pool.autoscaler import DeviceRequest
-from expert_actors.pool.capacity import Capacity, Seat
+from expert_actors.pool.capacity import Capacity
 from expert_actors.pool.hiring import ACTORS_PER_GPU, no_gpu_left
 from expert_actors.pool.policy import autoscale
 from expert_actors.pool.state import PoolState
-from expert_actors.table import PoolSettings
+from expert_actors.table import ActorInfo, PoolSettings
 from moeray.errors import Refused
 from moeray.machine import PROCESS_BYTES, available_memory
 
@@ -60,8 +60,8 @@ class Scaler:
         leaving = self.surplus(wanted)
         if wanted == size or self._shortfall(wanted, leaving):
             return
-        seats, fewer = self._seats_without([]), self._seats_without(leaving)
-        if leaving and not settings.min_actors and not self._capacity.keeps_room(seats, fewer):
+        infos, fewer = self._infos_without([]), self._infos_without(leaving)
+        if leaving and not settings.min_actors and not self._capacity.keeps_room(infos, fewer):
             return
         self._ledger.wanted_actors = wanted
         text = "Scaling from %d to %d actors, because they were busy %.0f%% of the time."
@@ -81,7 +81,10 @@ class Scaler:
         """Who would go: those that do not serve, or else the newest of the most crowded device."""
         staying, leaving = self._roster.staying(), []
         while len(staying) > wanted:
-            devices = {actor: actor.seat and actor.seat.location for actor in staying}
+            devices = {
+                actor: actor.info.location if actor.info and actor.has_started else None
+                for actor in staying
+            }
             crowds = Counter(devices.values())
             on_gpus = [actor for actor in staying if actor.place.gpu_share]
             on_cpus = [actor for actor in staying if actor not in on_gpus]
@@ -96,8 +99,8 @@ class Scaler:
         for actor in leaving:
             if self._ledger.cpu_actors and not actor.place.gpu_share:
                 self._ledger.cpu_actors -= actor in self._roster.staying()
-            if actor.seat:
-                actor.seat.draining = True
+            if actor.has_started:
+                self._roster.set_draining(actor, True)
             else:
                 self._roster.strike_off(actor)
                 ray.kill(actor.handle)
@@ -107,8 +110,8 @@ class Scaler:
         if ledger.has_asked and not has_asked:
             self._request.withdraw()
         ledger.wanted_actors, ledger.cpu_actors, ledger.has_asked = wanted, cpu_actors, has_asked
-        for seat in ledger.seats.values():
-            seat.draining = False
+        for actor in self._roster.in_state("draining", "late"):
+            self._roster.set_draining(actor, False)
         ledger.settled.clear()
         self.ask_for_devices()
 
@@ -122,8 +125,10 @@ class Scaler:
         gpus, cpu_actors = int(sum(node.get("GPU", 0) for node in nodes)), self._ledger.cpu_actors
         if cpu_actors is not None and added > 0 and wanted > cpu_actors + ACTORS_PER_GPU * gpus:
             return no_gpu_left(gpus)
-        seats = self._seats_without(leaving)
-        return self._capacity.shortfall(seats, self._settings.expert_replicas) if leaving else None
+        infos = self._infos_without(leaving)
+        return self._capacity.shortfall(infos, self._settings.expert_replicas) if leaving else None
 
-    def _seats_without(self, leaving: list[Actor]) -> list[Seat]:
-        return [a.seat for a in self._roster.staying() if a.seat and a not in leaving]
+    def _infos_without(self, leaving: list[Actor]) -> list[ActorInfo]:
+        return [
+            a.info for a in self._roster.staying() if a.info and a.has_started and a not in leaving
+        ]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from ray.experimental import internal_kv
 
 from expert_actors.nodes import ask_for_devices
-from expert_actors.pool.capacity import Seat
 from expert_actors.pool.repair import RepairProgress
+from expert_actors.table import ActorInfo
 from moeray.experts.address import ExpertMask
 
 
@@ -20,7 +20,7 @@ class PoolState:
     router_kernels: str = ""
     router_starts: int = 0
     has_asked: bool = False  # for devices, of the autoscaler
-    seats: dict[int, Seat] = field(default_factory=dict)  # the actors that have started
+    actors: dict[int, ActorInfo] = field(default_factory=dict)  # the actors that have started
     contents: dict[str, ExpertMask] = field(default_factory=dict)  # what each store has loaded
     settled: set[int] = field(default_factory=set)  # the actors that the placement was made for
     repair: RepairProgress = field(default_factory=RepairProgress)

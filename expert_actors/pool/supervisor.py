@@ -169,7 +169,7 @@ class Supervisor:
         roster = self._roster
         if failure := roster.failure:
             roster.failure = None
-            has_room = self._capacity.copies(roster.seats("ready", "draining"), 1)
+            has_room = self._capacity.copies(roster.infos("ready", "draining"), 1)
             await self._fail(failure, hopeless=not has_room)
         self._scaler.send_away(self._scaler.surplus(self._ledger.wanted_actors))
         roster.hire()
@@ -177,7 +177,7 @@ class Supervisor:
         if not self._ledger.version:
             awaited = self._settings.routers if self._settings.router_gpu_bytes else 0
             knows_room = len(self._ledger.routers) >= awaited
-            if knows_room and len(roster.seats("ready")) == self._ledger.wanted_actors:
+            if knows_room and len(roster.infos("ready")) == self._ledger.wanted_actors:
                 await self._balancer.place_first()
                 await self._mover.publish()
                 self._note_settled(set(roster.actors))
@@ -193,7 +193,7 @@ class Supervisor:
     async def _improve(self) -> None:
         roster, mover = self._roster, self._mover
         leaving = roster.in_state("draining")
-        if empty := [a for a in leaving if a.seat and not mover.contents(a.seat.store).any()]:
+        if empty := [a for a in leaving if not mover.contents(a.store).any()]:
             await mover.dismiss(empty)  # as after a failed scale-up, when other loads may fail too
         elif leaving and len(roster.staying()) < roster.wanted:
             pass  # they serve until their replacements do
@@ -227,10 +227,10 @@ class Supervisor:
         self._scaler.review(shares)
         history.fade(now)
         self._scaler.ask_for_devices()
-        if len(shares) == self._ledger.wanted_actors and (seat := self._roster.misplaced()):
-            seat.draining = True  # it serves until its replacement does
-            label = self._roster.actors[seat.id].label
-            logger.info("Draining actor %s, to start one on an emptier device.", label)
+        if len(shares) == self._ledger.wanted_actors and (info := self._roster.misplaced()):
+            actor = self._roster.actors[info.id]
+            self._roster.set_draining(actor, True)  # it serves until its replacement does
+            logger.info("Draining actor %s, to start one on an emptier device.", actor.label)
 
     async def _rebalance(self, loads: Loads | None, dry_run: bool) -> Rebalance:
         result = await self._balancer.rebalance(loads, dry_run)

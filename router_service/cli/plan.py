@@ -10,9 +10,9 @@ from pydantic import BaseModel, Field, NonNegativeInt, TypeAdapter, ValidationEr
 
 from expert_actors.placement import planner
 from expert_actors.placement.measures import (
-    Holder,
     Loads,
     Placement,
+    StoreCapacity,
     count_moves,
     has_room,
     imbalance,
@@ -43,7 +43,7 @@ def plan(
     """Plan a placement for some loads, without a server."""
     tokens = _read_loads(loads)
     layers, experts = tokens.shape
-    holders = [Holder(min(slots, experts))] * actors
+    holders = [StoreCapacity(min(slots, experts))] * actors
     if not has_room(holders, experts, replicas):
         raise InvalidRequest(
             f"{actors} actors with {slots} slots cannot hold {replicas} x {experts} experts."

@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from expert_actors.links.interface import HopInput, Link, LinkError, Reply, ResourceError
-from expert_actors.table import Member
+from expert_actors.table import ActorInfo
 from moeray.errors import Unavailable
 from moeray.kernels.grouping import Grouping, group_assignments, work_of
 from moeray.kernels.interface import Groups, Indices, Rows
@@ -30,9 +30,9 @@ _MOST_REPAIRS = 3  # for one hop, which may itself be what ends the actors
 class Reach(Protocol):
     """How a router gets through to actors."""
 
-    def open_link(self, member: Member) -> Link: ...
+    def open_link(self, actor: ActorInfo) -> Link: ...
 
-    def when_answering(self, member: Member, then: Callable[[], None]) -> None:
+    def when_answering(self, actor: ActorInfo, then: Callable[[], None]) -> None:
         """Call `then` once the actor answers a ping, if it ever does. This does not block."""
 
 
@@ -83,7 +83,7 @@ class Dispatcher:
         calls = []
         for index, groups in grouping.groups.items():
             peer = view.peers[index]
-            if (node := peer.member.host.node_id) not in batches:
+            if (node := peer.info.node_id) not in batches:
                 batches[node] = HopInput(layer, hidden, [])
             batches[node].wanted.append(groups.tokens)
             calls.append(_Call(peer, groups, batches[node], peer.failures))
@@ -106,7 +106,7 @@ class Dispatcher:
     def _start(self, call: _Call) -> None:
         peer = call.peer
         try:
-            link = peer.idle_links.pop() if peer.idle_links else self._reach.open_link(peer.member)
+            link = peer.idle_links.pop() if peer.idle_links else self._reach.open_link(peer.info)
             link.send(call.batch, call.groups)
             call.link = link
         except LinkError as error:
@@ -162,9 +162,9 @@ class Dispatcher:
         # The supervisor logs what becomes of an actor, but only the router knows its own troubles.
         is_news = isinstance(error, ResourceError) and not isinstance(peer.error, ResourceError)
         level = logging.WARNING if is_news else logging.DEBUG
-        logger.log(level, "A hop to actor %d failed, and is sent again: %s.", peer.member.id, error)
+        logger.log(level, "A hop to actor %d failed, and is sent again: %s.", peer.info.id, error)
         self._routing_table.suspect(peer, error)
-        self._reach.when_answering(peer.member, lambda: self._routing_table.clear(peer))
+        self._reach.when_answering(peer.info, lambda: self._routing_table.clear(peer))
 
 
 def _without_traceback(error: LinkError) -> LinkError:

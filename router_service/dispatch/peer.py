@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from expert_actors.links.interface import Link, LinkError, ResourceError
-from expert_actors.table import Member
+from expert_actors.table import ActorInfo
 from router_service.metrics.pool import ActorLoad
 
 _GRACE_SECONDS = 0.5
@@ -16,7 +16,7 @@ _FORGIVENESS = 0.99
 
 @dataclass(eq=False)
 class Peer:
-    member: Member
+    info: ActorInfo
     load: ActorLoad
     pace: float  # seconds for a unit of work; a guess until its first hop
     idle_links: list[Link] = field(default_factory=list)  # each hop in flight has its own

@@ -20,7 +20,7 @@ _GUESSED_RATE = 1e10  # multiplications a second; a slow core's
 @dataclass(frozen=True)
 class View:
     table: PoolTable
-    peers: tuple[Peer, ...]  # one for each member
+    peers: tuple[Peer, ...]  # one for each actor
     holds: NDArray[np.bool_]  # [layers, peers, experts], without the suspects
     whole: list[bool]  # for each layer, whether all its experts have a holder
 
@@ -52,11 +52,11 @@ class RoutingTable:
 
     def adopt(self, table: PoolTable) -> None:
         with self._changed:
-            loads = self._metrics.keep_actors([member.id for member in table.members])
+            loads = self._metrics.keep_actors([actor.id for actor in table.actors])
             known, self._peers = self._peers, {}
-            for member in table.members:
-                peer = known.get(member.id) or Peer(member, loads[member.id], self._guessed_pace)
-                peer.member, self._peers[member.id] = member, peer
+            for actor in table.actors:
+                peer = known.get(actor.id) or Peer(actor, loads[actor.id], self._guessed_pace)
+                peer.info, self._peers[actor.id] = actor, peer
             if known:
                 self._forgive_outdated_hops(table)
             self._refresh(table)
@@ -90,9 +90,9 @@ class RoutingTable:
 
     def _forgive_outdated_hops(self, table: PoolTable) -> None:
         """An actor rightly refuses experts that it gave up before this router heard of that."""
-        held = dict(zip((member.id for member in table.members), table.placement, strict=True))
+        held = dict(zip((actor.id for actor in table.actors), table.placement, strict=True))
         for peer, before in zip(self.view.peers, self.view.table.placement, strict=True):
-            if (before & ~held.get(peer.member.id, before)).any():
+            if (before & ~held.get(peer.info.id, before)).any():
                 peer.misses = 0
 
     def _refresh(self, table: PoolTable) -> None:

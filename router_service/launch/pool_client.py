@@ -19,7 +19,7 @@ from expert_actors.links.shared_memory import SharedMemoryLink
 from expert_actors.placement.measures import Loads
 from expert_actors.pool.lifetime import find_supervisor
 from expert_actors.pool.reports import Report
-from expert_actors.table import Member, PoolTable
+from expert_actors.table import ActorInfo, PoolTable
 from moeray.kernels.interface import AnyBackend
 from moeray.results import Rebalance
 from router_service.planning.plan import Plan
@@ -61,7 +61,7 @@ class PoolClient:
         is_answered = True
         while True:
             view = admin.routing_table.view
-            stuck = {peer.member.id: str(peer.error) for peer in view.peers if peer.is_stuck}
+            stuck = {peer.info.id: str(peer.error) for peer in view.peers if peer.is_stuck}
             ours = self._name, view.table.version, admin.report(), stuck
             try:
                 news = await self._supervisor.exchange.remote(*ours)
@@ -79,26 +79,26 @@ class PoolClient:
                 if news.table:
                     admin.routing_table.adopt(news.table)
 
-    def shares_cores(self, member: Member) -> bool:
-        on_gpu = self._plan.router_on_gpu or (member.offer and member.offer.gpu_memory)
-        return member.host.node_id == self._node_id and not on_gpu
+    def shares_cores(self, actor: ActorInfo) -> bool:
+        on_gpu = self._plan.router_on_gpu or actor.gpu_memory
+        return actor.node_id == self._node_id and not on_gpu
 
-    def link_name(self, member: Member) -> str:
-        nearby = self._settings.link == "auto" and member.host.node_id == self._node_id
+    def link_name(self, actor: ActorInfo) -> str:
+        nearby = self._settings.link == "auto" and actor.node_id == self._node_id
         return SharedMemoryLink.name if nearby else ObjectStoreLink.name
 
-    def open_link(self, member: Member) -> Link:
-        if not member.offer or self.link_name(member) == ObjectStoreLink.name:
-            return ObjectStoreLink(member.handle)
-        doorbell, tokens = member.offer.doorbell, self._settings.step_tokens
+    def open_link(self, actor: ActorInfo) -> Link:
+        if not actor.doorbell or self.link_name(actor) == ObjectStoreLink.name:
+            return ObjectStoreLink(actor.handle)
+        doorbell, tokens = actor.doorbell, self._settings.step_tokens
         return SharedMemoryLink(doorbell, self._plan.model.spec.experts, self._backend, tokens)
 
-    def when_answering(self, member: Member, then: Callable[[], None]) -> None:
+    def when_answering(self, actor: ActorInfo, then: Callable[[], None]) -> None:
         async def probe() -> None:
             while True:
                 await asyncio.sleep(_RETRY_SECONDS)
                 try:
-                    await member.handle.ping.options(max_task_retries=-1).remote()
+                    await actor.handle.ping.options(max_task_retries=-1).remote()
                 except ActorDiedError:
                     return None
                 except (RayError, OSError):

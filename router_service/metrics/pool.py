@@ -66,7 +66,7 @@ class PoolMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         table, replicas = self._pool
         actors, facts = self.actors.items(), table.facts
-        states = [member.state for member in table.members]
+        states = [actor.state for actor in table.actors]
         counter, gauge = CounterMetricFamily, GaugeMetricFamily
 
         rows = {(actor,): load.rows for actor, load in actors}
@@ -76,11 +76,13 @@ class PoolMetrics(Collector):
         counts = {(state,): states.count(state) for state in get_args(State)}
         yield _family(gauge, "actors", "Actors in each state.", ["state"], counts)
         labels = ["actor", "node", "device", "state"]
-        seats = {
-            (m.id, m.host.address, m.offer.device if m.offer else "", m.state): int(held.sum())
-            for m, held in zip(table.members, table.placement, strict=True)
+        held_experts = {
+            (m.id, m.address, m.device, m.state): int(held.sum())
+            for m, held in zip(table.actors, table.placement, strict=True)
         }
-        yield _family(gauge, "actor_experts", "Experts that an actor can run.", labels, seats)
+        yield _family(
+            gauge, "actor_experts", "Experts that an actor can run.", labels, held_experts
+        )
         for kind, name, text, value in [
             (gauge, "experts_missing", "Experts that no actor can run now.", (replicas == 0).sum()),
             (gauge, "load_imbalance", "Busiest store over the ideal, lately.", self.imbalance),

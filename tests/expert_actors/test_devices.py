@@ -8,18 +8,16 @@ import pytest
 import torch
 
 from expert_actors.placement.planner import plan
-from expert_actors.pool.capacity import Capacity, Seat
+from expert_actors.pool.capacity import Capacity
 from expert_actors.pool.hiring import (
     ROUTER_GPU_SHARE,
-    Place,
     gpu_place,
     is_crowded,
     require_same_bits,
 )
-from expert_actors.table import Host, Offer
+from expert_actors.table import ActorInfo
 from moeray.checkpoint.served_model import ServedModel
 from moeray.errors import StartupError
-from moeray.experts.address import StoreAddress
 from moeray.kernels.devices import Device
 from moeray.machine import GIB
 from moeray.model.spec import Precision
@@ -34,15 +32,10 @@ def qwen():
     return ServedModel(None, published_spec("qwen3_moe"), Precision())
 
 
-def seats(*devices):
-    host = Host(0, "node", "", 8, 256 * GIB)
+def actors_on(*devices):
+    host = 0, "node", "", 8, 256 * GIB
     return [
-        Seat(
-            n,
-            Place("node"),
-            host,
-            Offer(d, "", "", StoreAddress(str(n), ""), 24 * GIB * (d != "cpu")),
-        )
+        ActorInfo(n, *host, device=d, gpu_memory=0 if d == "cpu" else 24 * GIB, store=str(n))
         for n, d in enumerate(devices)
     ]
 
@@ -75,7 +68,10 @@ def test_by_default_each_gpu_gets_an_actor(gpus, flags, actors):
 
 def test_a_gpus_actors_share_what_the_router_leaves(qwen):
     settings = replace(Settings(gpu_memory_gib=20).pool(2), router_gpu_bytes=6 * GIB)
-    capacity, pool = Capacity(qwen, settings, {"node": "gpu:0"}), seats("gpu:0", "gpu:0", "gpu:1")
+    capacity, pool = (
+        Capacity(qwen, settings, {"node": "gpu:0"}),
+        actors_on("gpu:0", "gpu:0", "gpu:1"),
+    )
     assert (qwen.slots(14 * GIB), qwen.slots(20 * GIB)) == (33, 47)
     assert [holder.slots for holder in capacity.holders(pool).values()] == [17, 16, 47]
     frozen = replace(capacity, withheld={("node", "gpu:0"): 7 * GIB})
@@ -91,7 +87,7 @@ def test_experts_that_fit_by_bytes_but_not_by_slots_are_refused_before_a_downloa
 def test_a_mixed_pool_gives_its_gpu_the_hot_experts_and_its_cpu_the_rest(qwen):
     capacity, pool = (
         Capacity(qwen, Settings(device="auto", cpu_actors=1).pool(1)),
-        seats("gpu:0", "cpu"),
+        actors_on("gpu:0", "cpu"),
     )
     assert "Add GPUs or --cpu-actors" in capacity.shortfall(pool[:1], 1)
     assert capacity.shortfall(pool, 1) is None

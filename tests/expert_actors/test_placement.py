@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from expert_actors.placement.cover import cover
-from expert_actors.placement.measures import Holder, count_moves, has_room, imbalance
+from expert_actors.placement.measures import StoreCapacity, count_moves, has_room, imbalance
 from expert_actors.placement.planner import plan
 
 PROSE, CODE = (
@@ -17,7 +17,7 @@ PROSE, CODE = (
     for name in ("prose", "code")
 )
 HOLDERS = st.builds(
-    Holder, st.integers(0, 14), st.sampled_from([0.3, 1.0, 2.0]), st.sampled_from("abc")
+    StoreCapacity, st.integers(0, 14), st.sampled_from([0.3, 1.0, 2.0]), st.sampled_from("abc")
 )
 
 
@@ -47,20 +47,20 @@ def test_any_start_becomes_valid_and_then_stays(place, problem):
 
 @given(actors=st.integers(1, 20), layers=st.integers(1, 9), experts=st.integers(1, 40))
 def test_a_first_placement_gives_equal_shares(actors, layers, experts):
-    holders, loads = [Holder(experts)] * actors, np.zeros((layers, experts))
+    holders, loads = [StoreCapacity(experts)] * actors, np.zeros((layers, experts))
     placement = cover(loads, holders, nothing(holders, loads), 1)
     assert (placement.sum(axis=0) == 1).all()
     assert np.ptp(placement.sum(axis=2)) <= 1
 
 
 def test_a_repair_loads_only_what_was_lost():
-    holders = [Holder(16)] * 4
+    holders = [StoreCapacity(16)] * 4
     before = cover(CODE, holders, nothing(holders, CODE), 1)
     assert count_moves(before[1:], cover(CODE, holders[1:], before[1:], 1)) == before[0].sum()
 
 
 def test_copies_move_apart_onto_different_nodes():
-    holders = [Holder(16, node=node) for node in "aabb"]
+    holders = [StoreCapacity(16, node=node) for node in "aabb"]
     crowded = nothing(holders, CODE[:3])
     crowded[:2, :, :16] = crowded[2:, :, 16:] = True
     placement = plan(CODE[:3], holders, crowded, copies=2)
@@ -69,7 +69,7 @@ def test_copies_move_apart_onto_different_nodes():
 
 
 def test_a_slow_holder_gets_less():
-    holders, loads = [Holder(32, speed=1), Holder(32, speed=3)], np.ones((1, 32))
+    holders, loads = [StoreCapacity(32, speed=1), StoreCapacity(32, speed=3)], np.ones((1, 32))
     halves = np.array([[np.arange(32) < 16], [np.arange(32) >= 16]])
     assert imbalance(loads, holders, halves) == pytest.approx(2)
     assert imbalance(loads, holders, plan(loads, holders, halves)) == pytest.approx(1, abs=0.01)
@@ -85,7 +85,7 @@ def test_a_slow_holder_gets_less():
 def test_balance_of_eplb_with_a_third_of_its_reloads(
     actors, slots, on_prose, on_code, reloaded, backwards
 ):
-    holders, stages = [Holder(slots)] * actors, [(PROSE, on_prose), (CODE, on_code)]
+    holders, stages = [StoreCapacity(slots)] * actors, [(PROSE, on_prose), (CODE, on_code)]
     placements = [nothing(holders, PROSE)]
     for loads, eplb in reversed(stages) if backwards else stages:
         placements.append(plan(loads, holders, placements[-1]))
@@ -94,7 +94,7 @@ def test_balance_of_eplb_with_a_third_of_its_reloads(
 
 
 def test_256_experts_on_32_actors_follow_a_new_load():
-    holders, random = [Holder(9)] * 32, np.random.default_rng(0)
+    holders, random = [StoreCapacity(9)] * 32, np.random.default_rng(0)
     old, new = random.lognormal(0, 1, (2, 3, 256))
     before = plan(old, holders, nothing(holders, old))
     after = plan(new, holders, before)

@@ -3,12 +3,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from expert_actors.pool.capacity import Capacity, Seat
-from expert_actors.pool.hiring import Place
+from expert_actors.pool.capacity import Capacity
 from expert_actors.pool.policy import History, autoscale, is_worth_moving
-from expert_actors.table import Host, Offer
+from expert_actors.table import ActorInfo
 from moeray.checkpoint.served_model import ServedModel
-from moeray.experts.address import StoreAddress
 from moeray.model.spec import Precision
 from router_service.settings import Settings
 
@@ -22,14 +20,9 @@ def new_capacity(budget):
     return Capacity(ServedModel(None, SPEC, Precision()), Settings(actor_memory_gib=budget).pool(0))
 
 
-def seats(nodes, stores):
+def actors(nodes, stores):
     return [
-        Seat(
-            n,
-            Place(node),
-            Host(n, node, node, 1, 12 * GIB),
-            Offer("cpu", "", "", StoreAddress(store, "")),
-        )
+        ActorInfo(n, n, node, node, 1, 12 * GIB, device="cpu", store=store)
         for n, (node, store) in enumerate(zip(nodes, stores, strict=True))
     ]
 
@@ -46,7 +39,7 @@ def seats(nodes, stores):
     ],
 )
 def test_room_to_survive(budget, nodes, stores, actor, node):
-    capacity, pool = new_capacity(budget), seats(nodes, stores)
+    capacity, pool = new_capacity(budget), actors(nodes, stores)
     assert (capacity.survives_actor_loss(pool), capacity.survives_node_loss(pool)) == (actor, node)
 
 
@@ -62,16 +55,16 @@ def test_room_to_survive(budget, nodes, stores, actor, node):
     ],
 )
 def test_an_idle_pool_keeps_the_room_to_survive(budget, nodes, stores, may_shrink):
-    pool = seats(nodes, stores)
+    pool = actors(nodes, stores)
     assert new_capacity(budget).keeps_room(pool, pool[:-1]) == may_shrink
 
 
 def test_a_shortfall_names_its_cause():
     capacity = new_capacity(4)
-    assert capacity.shortfall(seats("aa", "st"), 1) is None
-    assert capacity.shortfall(seats("aa", "ss"), 2) is None
-    assert "need 16 GiB" in capacity.shortfall(seats("aa", "st"), 2)
-    assert "needs 3 actors" in capacity.shortfall(seats("aa", "ss"), 3)
+    assert capacity.shortfall(actors("aa", "st"), 1) is None
+    assert capacity.shortfall(actors("aa", "ss"), 2) is None
+    assert "need 16 GiB" in capacity.shortfall(actors("aa", "st"), 2)
+    assert "needs 3 actors" in capacity.shortfall(actors("aa", "ss"), 3)
 
 
 def test_a_few_tokens_say_nothing_about_the_load():

@@ -100,7 +100,7 @@ def test_past_the_timeout_requests_fail_until_it_is_mended(folder, undisturbed):
 def test_an_actor_that_fails_every_hop_is_reported_and_fails_no_request(folder, undisturbed):
     with local_server(folder, expert_replicas=2) as server:
         server.shards[0].run = lambda *given: crash(given[3])
-        server.pool.when_answering = lambda member, then: threading.Timer(0.01, then).start()
+        server.pool.when_answering = lambda actor, then: threading.Timer(0.01, then).start()
         broken, sound = server.admin.routing_table.view.peers
         while not broken.is_stuck:
             assert bits(server.generate(**STREAMS[0])) == undisturbed[0]
@@ -110,7 +110,7 @@ def test_an_actor_that_fails_every_hop_is_reported_and_fails_no_request(folder, 
 def test_when_mending_is_impossible_requests_do_not_wait(folder):
     with local_server(folder) as server:
         table = server.pool.first_table()
-        lost = replace(table, members=table.members[:1], placement=table.placement[:1])
+        lost = replace(table, actors=table.actors[:1], placement=table.placement[:1])
         server.admin.routing_table.adopt(replace(lost, problem="The disk is gone."))
         with pytest.raises(Unavailable, match="The disk is gone"):
             server.generate(**STREAMS[0])
@@ -221,7 +221,7 @@ def test_the_routers_own_fault_is_held_against_no_actor(
             patch.setattr(target, failing)
             if target == "ray.put":
                 patch.setattr("expert_actors.links.object_store.INLINE_BYTES", 0)
-                patch.setattr(server.pool, "open_link", lambda member: ObjectStoreLink(None))
+                patch.setattr(server.pool, "open_link", lambda actor: ObjectStoreLink(None))
             answers = threads.submit(server.generate_all, STREAMS)
             wait_until(lambda: failing.call_count > 50 or answers.done())
             assert [peer.misses for peer in server.admin.routing_table.view.peers] == [0, 0]

@@ -12,8 +12,8 @@ import torch
 from expert_actors.links.interface import Reply
 from expert_actors.links.shared_memory import SharedMemoryLink, listen
 from expert_actors.placement.cover import cover
-from expert_actors.placement.measures import Holder
-from expert_actors.table import Host, Member, Offer, PoolFacts, PoolTable
+from expert_actors.placement.measures import StoreCapacity
+from expert_actors.table import ActorInfo, PoolFacts, PoolTable
 from moeray import Generation
 from moeray.checkpoint.pinned import PinnedCheckpoint
 from moeray.engine.cache.pages import PageAllocator
@@ -65,7 +65,7 @@ class LocalPool:
         spec, actors = model.spec, settings.expert_actors or 2
         loads = np.zeros(spec.grid)
         nothing = np.zeros((actors, *loads.shape), bool)
-        holders = [Holder(spec.experts.count)] * actors
+        holders = [StoreCapacity(spec.experts.count)] * actors
         self._placement = cover(loads, holders, nothing, settings.expert_replicas)
         self._step_tokens = settings.step_tokens
         stores = None if new_backend().name.startswith("triton") else ()
@@ -79,24 +79,24 @@ class LocalPool:
         warm_up(spec, new_backend(), settings.step_tokens)
 
     def first_table(self):
-        host, members = Host(os.getpid(), "here", "127.0.0.1", 1, 1 << 30), []
+        host, actors = (os.getpid(), "here", "127.0.0.1", 1, 1 << 30), []
         for number, shard in enumerate(self.shards):
-            offer = Offer("cpu", shard.backend.name, listen(shard), shard.store.address)
-            members.append(Member(number, None, host, offer, "ready"))
-        return PoolTable(1, tuple(members), self._placement, PoolFacts(1, False, False, 0, 0, 0))
+            started = {"kernels": shard.backend.name, "doorbell": listen(shard)}
+            actors.append(ActorInfo(number, *host, "ready", device="cpu", **started))
+        return PoolTable(1, tuple(actors), self._placement, PoolFacts(1, False, False, 0, 0, 0))
 
-    def shares_cores(self, member):
+    def shares_cores(self, actor):
         return True
 
-    def link_name(self, member):
+    def link_name(self, actor):
         return SharedMemoryLink.name
 
-    def open_link(self, member):
-        shard, frozen = self.shards[member.id], self.frozen[member.id]
+    def open_link(self, actor):
+        shard, frozen = self.shards[actor.id], self.frozen[actor.id]
         sizes = shard.spec.experts, shard.backend, self._step_tokens
-        return SteadyLink(frozen, member.offer.doorbell, *sizes)
+        return SteadyLink(frozen, actor.doorbell, *sizes)
 
-    def when_answering(self, member, then):
+    def when_answering(self, actor, then):
         then() if self.probes is None else self.probes.append(then)
 
 
