@@ -31,7 +31,7 @@ class ToolCall:
 
 @dataclass(frozen=True, eq=False)
 class Generation:
-    """An answer, or one piece of a streamed answer."""
+    """An answer, or one delta of a streamed answer."""
 
     text: str
     token_ids: list[int]
@@ -58,27 +58,27 @@ class Generation:
         }
 
     @classmethod
-    def join_each(cls, pieces: Sequence["Generation"]) -> list["Generation"]:
-        """The answers that a stream's pieces make up, in order."""
+    def join_each(cls, deltas: Sequence["Generation"]) -> list["Generation"]:
+        """The answers that a stream's deltas make up, in order."""
         index = attrgetter("index")
-        return [cls.join(list(own)) for _, own in groupby(sorted(pieces, key=index), index)]
+        return [cls.join(list(own)) for _, own in groupby(sorted(deltas, key=index), index)]
 
     @classmethod
-    def join(cls, pieces: Sequence["Generation"]) -> "Generation":
-        """The whole answer that a stream's pieces make up."""
-        routed = [piece.routed_experts for piece in pieces if piece.routed_experts is not None]
+    def join(cls, deltas: Sequence["Generation"]) -> "Generation":
+        """The whole answer that a stream's deltas make up."""
+        routed = [delta.routed_experts for delta in deltas if delta.routed_experts is not None]
         return cls(
-            text="".join(piece.text for piece in pieces),
-            token_ids=[token for piece in pieces for token in piece.token_ids],
-            prompt_tokens=pieces[0].prompt_tokens,
-            finish_reason=pieces[-1].finish_reason,
-            logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
-            prompt_logprobs=pieces[0].prompt_logprobs,
+            text="".join(delta.text for delta in deltas),
+            token_ids=[token for delta in deltas for token in delta.token_ids],
+            prompt_tokens=deltas[0].prompt_tokens,
+            finish_reason=deltas[-1].finish_reason,
+            logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
+            prompt_logprobs=deltas[0].prompt_logprobs,
             routed_experts=np.concatenate(routed) if routed else None,
-            reasoning="".join(piece.reasoning for piece in pieces),
-            tool_calls=pieces[-1].tool_calls,
-            cached_tokens=pieces[0].cached_tokens,
-            index=pieces[0].index,
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=deltas[-1].tool_calls,
+            cached_tokens=deltas[0].cached_tokens,
+            index=deltas[0].index,
         )
 
 

@@ -13,7 +13,7 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 
 
 @dataclass(frozen=True)
-class CallGrammar:
+class ToolCallGrammar:
     """Tool calls: one of `openings`, if there are any, and then a JSON list of calls."""
 
     arguments: Mapping[str, Schema]  # by the tool's name; empty if any text may follow
@@ -28,7 +28,7 @@ class Grammar:
     json_schema: Schema | None = None
     regex: str | None = None
     choices: Sequence[str] = field(default_factory=list)
-    calls: CallGrammar | None = None
+    calls: ToolCallGrammar | None = None
 
     def to_lark(self) -> str:
         rules = {}
@@ -44,7 +44,7 @@ class Grammar:
         return "\n".join([f"start: {' | '.join(rules)}", *lines])
 
 
-def _calls(calls: CallGrammar) -> str:
+def _calls(calls: ToolCallGrammar) -> str:
     opening = f"({' | '.join(map(_literal, calls.openings))})" if calls.openings else ""
     if not calls.arguments:
         return f"{opening} /(?s:.*)/"

@@ -106,20 +106,20 @@ class Workers:
         self._usual_thread = ThreadPoolExecutor(1)
         self._usual_thread.submit(lambda: None)
 
-    def compile(self, grammar: Grammar, abandoned: threading.Event) -> Matcher:
-        """Blocks until the first mask is there, or `abandoned` is set.
+    def compile(self, grammar: Grammar, cancelled: threading.Event) -> Matcher:
+        """Blocks until the first mask is there, or `cancelled` is set.
 
         Every grammar gets a short trial at once. Only those that need longer wait for each other.
         """
-        matcher = self._start_worker((grammar, True), abandoned)
+        matcher = self._start_worker((grammar, True), cancelled)
         if matcher.is_over_budget:
             with self._slow_compiles:
-                if not abandoned.is_set():
-                    matcher = self._start_worker((grammar, False), abandoned)
+                if not cancelled.is_set():
+                    matcher = self._start_worker((grammar, False), cancelled)
         matcher.mask(EVERY_ANSWER)  # raises if it has failed
         return matcher
 
-    def _start_worker(self, job: Job, abandoned: threading.Event) -> Matcher:
+    def _start_worker(self, job: Job, cancelled: threading.Event) -> Matcher:
         ours, theirs = socket.socketpair()
         with theirs, self._starting:
             if self._parent is None or self._parent[0].poll() is not None:
@@ -129,7 +129,7 @@ class Workers:
             ours.sendall(pickle.dumps(job), socket.MSG_NOSIGNAL)
         matcher = Matcher(ours, self._vocab_size)
         while not matcher.has_mask(EVERY_ANSWER, _CHECK_SECONDS):
-            if abandoned.is_set():
+            if cancelled.is_set():
                 matcher.close()
         return matcher
 

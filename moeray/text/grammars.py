@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from llguidance import LLTokenizer
 
 from moeray.errors import InvalidRequest
-from moeray.grammar.lark import CallGrammar, Grammar
+from moeray.grammar.lark import Grammar, ToolCallGrammar
 from moeray.grammar.matcher import Matcher, Workers
-from moeray.text.chat.calls import CallFormat
+from moeray.text.chat.tool_calls import ToolCallFormat
 from moeray.text.request import GenerationRequest
 from moeray.text.tokenizer import Tokenizer
 
@@ -23,9 +23,12 @@ class Grammars:
         self._tokenizer = tokenizer
         self._tokens: LLTokenizer | None = None
         self._workers: Workers | None = None
-        if tokenizer.source is not None and tokenizer.end_tokens:
-            size, ends = max(vocab_size, len(tokenizer.source)), sorted(tokenizer.end_tokens)
-            description = tokenizer.source.backend_tokenizer.to_str()
+        if tokenizer.hf_tokenizer is not None and tokenizer.eos_token_ids:
+            size, ends = (
+                max(vocab_size, len(tokenizer.hf_tokenizer)),
+                sorted(tokenizer.eos_token_ids),
+            )
+            description = tokenizer.hf_tokenizer.backend_tokenizer.to_str()
             try:
                 self._tokens = LLTokenizer(description, size, ends, slices=[])
                 self._workers = Workers(description, size, ends)
@@ -38,35 +41,35 @@ class Grammars:
             return self._tokenizer.token_text(token).encode()
         return self._tokens.decode_bytes([token])
 
-    def opening_tokens(self, format: CallFormat | None) -> dict[str, int]:
+    def opening_tokens(self, format: ToolCallFormat | None) -> dict[str, int]:
         """Those openings of a call that are a single token. A grammar has the others."""
         tokens = {text: self._tokenizer.encode_marker(text) for text in _openings(format)}
         return {text: own[0] for text, own in tokens.items() if len(own) == 1}
 
     def compile(
-        self, request: GenerationRequest, format: CallFormat | None, abandoned: threading.Event
+        self, request: GenerationRequest, format: ToolCallFormat | None, cancelled: threading.Event
     ) -> Matcher | None:
         """`format` is that of the calls which the model may make. This can take a second."""
-        if not (request.has_format or request.must_call):
+        if not (request.has_format or request.requires_tool_call):
             return None
         if self._workers is None:
             raise InvalidRequest("Structured output does not work with this model's tokenizer.")
-        return self._workers.compile(self._grammar(request, format), abandoned)
+        return self._workers.compile(self._grammar(request, format), cancelled)
 
-    def _grammar(self, request: GenerationRequest, format: CallFormat | None) -> Grammar:
+    def _grammar(self, request: GenerationRequest, format: ToolCallFormat | None) -> Grammar:
         many, tools = request.parallel_tool_calls and not request.tool_name, request.callable_tools
-        if request.must_call:
+        if request.requires_tool_call:
             schemas = {
                 t.name: _NO_ARGUMENTS if t.parameters is None else t.parameters for t in tools
             }
-            return Grammar(calls=CallGrammar(schemas, many))
+            return Grammar(calls=ToolCallGrammar(schemas, many))
         calls, single = None, self.opening_tokens(format)
         if format and (openings := [text for text in format.openings if text not in single]):
             # As without a format, the arguments of a call that is not required are the model's.
             named = tools if format.is_list else []
-            calls = CallGrammar({tool.name: {} for tool in named}, many, openings)
+            calls = ToolCallGrammar({tool.name: {} for tool in named}, many, openings)
         return Grammar(request.json_schema, request.regex, request.choices, calls)
 
 
-def _openings(format: CallFormat | None) -> Sequence[str]:
+def _openings(format: ToolCallFormat | None) -> Sequence[str]:
     return format.openings if format else ()

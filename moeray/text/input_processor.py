@@ -17,8 +17,8 @@ from moeray.engine.sampling.sampler import Sampler
 from moeray.engine.sequence import Sequence, Update
 from moeray.errors import InvalidRequest, MoerayError, StartupError
 from moeray.grammar.matcher import Matcher
-from moeray.text.chat.calls import PLAIN_LIST, CallFormat
 from moeray.text.chat.output_parser import OutputParser
+from moeray.text.chat.tool_calls import PLAIN_LIST, ToolCallFormat
 from moeray.text.detokenizer import Detokenizer
 from moeray.text.grammars import Grammars
 from moeray.text.output_processor import OutputProcessor
@@ -62,23 +62,25 @@ class InputProcessor:
     assignments: int = 0  # of one token, over all layers
 
     def prepare(
-        self, request: GenerationRequest, report: Report, abandoned: threading.Event
+        self, request: GenerationRequest, report: Report, cancelled: threading.Event
     ) -> Prepared:
-        """It gives up soon after `abandoned` is set."""
+        """It gives up soon after `cancelled` is set."""
         check_ids([*request.logit_bias, *request.stop_token_ids], self.vocab_size)
         prompts = []
         for given in request.prompts:
-            if abandoned.is_set():
+            if cancelled.is_set():
                 raise CancelledError
-            prompt = read_prompt(self.tokenizer, given, request, self.max_model_len, abandoned)
+            prompt = read_prompt(self.tokenizer, given, request, self.max_model_len, cancelled)
             check_fit(prompt.tokens, request.max_tokens, self.max_model_len)
             check_ids(prompt.tokens, self.vocab_size)
             prompts.append(prompt)
         self._check_details(request, request.n * sum(len(prompt.tokens) for prompt in prompts))
-        matcher = self.grammars.compile(request, self._call_format(request), abandoned)
+        matcher = self.grammars.compile(request, self._tool_call_format(request), cancelled)
 
         stop_tokens = frozenset(request.stop_token_ids)
-        end_tokens = stop_tokens if request.ignore_eos else stop_tokens | self.tokenizer.end_tokens
+        end_tokens = (
+            stop_tokens if request.ignore_eos else stop_tokens | self.tokenizer.eos_token_ids
+        )
         hidden_stops = self.tokenizer.hidden_tokens_in(request.stop)
         answers, identity = [], object()
         for index in range(len(prompts) * request.n):
@@ -97,9 +99,9 @@ class InputProcessor:
                 request=identity,
             )
             text = Detokenizer(self.tokenizer.decode, prompt.tokens, request.stop, hidden_stops)
-            reader = self._reader(request, prompt)
+            parser = self._parser(request, prompt)
             answers.append(
-                OutputProcessor(index, sequence, self.tokenizer, text, reader, stop_tokens)
+                OutputProcessor(index, sequence, self.tokenizer, text, parser, stop_tokens)
             )
         return Prepared(answers, matcher)
 
@@ -117,7 +119,12 @@ class InputProcessor:
         self, request: GenerationRequest, prompt: ReadPrompt, index: int, matcher: Matcher | None
     ) -> Sampler:
         given = request.model_dump(include=set(_NEUTRAL), exclude_none=True)
-        rule: Any = {**_NEUTRAL, "temperature": request.usual_temperature, **self.defaults, **given}
+        rule: Any = {
+            **_NEUTRAL,
+            "temperature": request.default_temperature,
+            **self.defaults,
+            **given,
+        }
         strengths = (
             rule.pop("repetition_penalty"),
             request.presence_penalty,
@@ -134,24 +141,30 @@ class InputProcessor:
     def _constraint(
         self, matcher: Matcher, index: int, request: GenerationRequest, prompt: ReadPrompt
     ) -> Constraint:
-        ends = [token for token in self.tokenizer.end_tokens if token < self.vocab_size]
-        calls = self.grammars.opening_tokens(self._call_format(request)).values()
-        if not (thinking := prompt.thinking):
+        ends = [token for token in self.tokenizer.eos_token_ids if token < self.vocab_size]
+        calls = self.grammars.opening_tokens(self._tool_call_format(request)).values()
+        if not (reasoning_markers := prompt.reasoning_markers):
             return Constraint(matcher, index, ends, calls)
-        unopened: Phase = "must reason" if thinking.instead else "may reason"
+        unopened: Phase = "must reason" if reasoning_markers.answer_opening else "may reason"
         phase = "reasoning" if prompt.opened else unopened
-        opening, closing = map(self.tokenizer.encode_marker, (thinking.opening, thinking.closing))
+        opening, closing = map(
+            self.tokenizer.encode_marker, (reasoning_markers.opening, reasoning_markers.closing)
+        )
         return Constraint(matcher, index, ends, calls, phase, opening, closing)
 
-    def _call_format(self, request: GenerationRequest) -> CallFormat | None:
-        if request.must_call:
+    def _tool_call_format(self, request: GenerationRequest) -> ToolCallFormat | None:
+        if request.requires_tool_call:
             return PLAIN_LIST
         template = self.tokenizer.template
-        return template.call_format if template and request.callable_tools else None
+        return template.tool_call_format if template and request.callable_tools else None
 
-    def _reader(self, request: GenerationRequest, prompt: ReadPrompt) -> OutputParser:
+    def _parser(self, request: GenerationRequest, prompt: ReadPrompt) -> OutputParser:
         tools = {tool.name: tool for tool in request.callable_tools}
-        most_calls = None if request.parallel_tool_calls else 1
+        max_tool_calls = None if request.parallel_tool_calls else 1
         return OutputParser(
-            prompt.thinking, prompt.opened, self._call_format(request), tools, most_calls
+            prompt.reasoning_markers,
+            prompt.opened,
+            self._tool_call_format(request),
+            tools,
+            max_tool_calls,
         )

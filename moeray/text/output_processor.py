@@ -19,7 +19,7 @@ class OutputProcessor:
         sequence: Sequence,
         tokenizer: Tokenizer,
         text: Detokenizer,
-        reader: OutputParser,
+        parser: OutputParser,
         stop_tokens: Collection[int],
     ) -> None:
         self.sequence = sequence
@@ -29,7 +29,7 @@ class OutputProcessor:
         self._tokenizer = tokenizer
         self._text = text
         self._stop_tokens = stop_tokens
-        self._reader = reader
+        self._parser = parser
 
     def piece(self, update: Update) -> Generation:
         tokens = [] if update.token is None else [update.token]
@@ -37,16 +37,16 @@ class OutputProcessor:
         text = self._text.push(shown, last=update.finish_reason is not None)
         reason = "stop" if self._text.stopped else update.finish_reason
         self.finished = reason is not None
-        parts = self._reader.push(text, self.finished)
+        parts = self._parser.push(text, self.finished)
         return Generation(
             index=self._index,
             text=parts.text,
             reasoning=parts.reasoning,
-            tool_calls=parts.calls,
+            tool_calls=parts.tool_calls,
             token_ids=tokens,
             prompt_tokens=self.sequence.prompt_length,
             cached_tokens=self.sequence.reused,
-            finish_reason="tool_calls" if parts.calls and reason == "stop" else reason,
+            finish_reason="tool_calls" if parts.tool_calls and reason == "stop" else reason,
             logprobs=[self._logprob(token, update.score) for token in tokens if update.score],
             routed_experts=update.routing,
         )

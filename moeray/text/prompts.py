@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass
 
 from moeray.errors import ContextLengthExceeded, InvalidRequest
-from moeray.text.chat.output_parser import Thinking
+from moeray.text.chat.output_parser import ReasoningMarkers
 from moeray.text.request import GenerationRequest, Prompt
 from moeray.text.tokenizer import Tokenizer
 
@@ -12,7 +12,7 @@ from moeray.text.tokenizer import Tokenizer
 @dataclass(frozen=True)
 class ReadPrompt:
     tokens: list[int]
-    thinking: Thinking | None = None  # if the answer may have reasoning
+    reasoning_markers: ReasoningMarkers | None = None  # if the answer may have reasoning
     opened: bool = False  # the prompt ends inside that reasoning
 
 
@@ -21,24 +21,24 @@ def read_prompt(
     prompt: Prompt,
     request: GenerationRequest,
     limit: int,
-    abandoned: threading.Event,
+    cancelled: threading.Event,
     add_special: bool = True,
 ) -> ReadPrompt:
     """It may have more than `limit` tokens, but if it has far more it is cut short."""
     if sum(map(bool, (prompt.text, prompt.messages, prompt.token_ids))) > 1:
         raise InvalidRequest("Give the prompt as only one of text, messages and token ids.")
     if prompt.text:
-        return ReadPrompt(tokenizer.encode(prompt.text, limit, add_special, abandoned))
+        return ReadPrompt(tokenizer.encode(prompt.text, limit, add_special, cancelled))
     if not prompt.messages:
         return ReadPrompt(prompt.token_ids)
     if not (template := tokenizer.template):
         raise InvalidRequest("This model has no chat template. Send text or token ids.")
-    text, thinking = template.render(prompt.messages, request), template.thinking
-    tokens = tokenizer.encode(text, limit, add_special=False, abandoned=abandoned)
+    text, reasoning_markers = template.render(prompt.messages, request), template.reasoning_markers
+    tokens = tokenizer.encode(text, limit, add_special=False, cancelled=cancelled)
     ending = text.rstrip()
-    if thinking is None or ending.endswith(thinking.closing):
+    if reasoning_markers is None or ending.endswith(reasoning_markers.closing):
         return ReadPrompt(tokens)
-    return ReadPrompt(tokens, thinking, ending.endswith(thinking.opening))
+    return ReadPrompt(tokens, reasoning_markers, ending.endswith(reasoning_markers.opening))
 
 
 def check_fit(tokens: list[int], max_tokens: int | None, longest: int) -> None:

@@ -65,7 +65,7 @@ class _Part(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class PastCall(_Part):
+class MessageToolCall(_Part):
     id: str = ""
     name: str
     arguments: str = "{}"
@@ -76,7 +76,7 @@ class ChatMessage(_Part):
     content: str = ""
     reasoning: str = ""
     name: str = ""
-    tool_calls: list[PastCall] = Field(default=[], max_length=MAX_ANSWERS, fail_fast=True)
+    tool_calls: list[MessageToolCall] = Field(default=[], max_length=MAX_ANSWERS, fail_fast=True)
     tool_call_id: str = ""
 
 
@@ -103,7 +103,7 @@ class GenerationRequest(Prompt):
 
     max_tokens: int | None = Field(default=None, ge=0)
     temperature: float | None = Field(default=None, ge=0)
-    usual_temperature: float = 0.0  # the protocol's, for a model that has no default
+    default_temperature: float = 0.0  # the protocol's, for a model that has no default
     top_k: int | None = Field(default=None, ge=-1)
     top_p: float | None = Field(default=None, ge=0, le=1)
     min_p: float | None = Field(default=None, ge=0, le=1)
@@ -159,7 +159,7 @@ class GenerationRequest(Prompt):
         )
 
     @property
-    def must_call(self) -> bool:
+    def requires_tool_call(self) -> bool:
         return self.tool_choice == "required" or bool(self.tool_name)
 
     @property
@@ -174,9 +174,9 @@ class GenerationRequest(Prompt):
             raise ValueError(f"prompts times n can be at most {MAX_ANSWERS}")
         if formats > 1:
             raise ValueError("give only one of a JSON schema, a regex and choices")
-        if self.must_call and not self.callable_tools:
+        if self.requires_tool_call and not self.callable_tools:
             raise ValueError("tool_choice asks for a tool that is not among the tools")
-        if self.ignore_eos and (formats or self.must_call):
+        if self.ignore_eos and (formats or self.requires_tool_call):
             raise ValueError("ignore_eos cannot go with a format or a required tool call")
         if self.tools and not all(prompt.messages for prompt in self.prompts):
             raise ValueError("tools need chat messages")

@@ -26,39 +26,39 @@ class Tokenizer:
     """The checkpoint's tokenizer. A checkpoint without one takes token ids and gives no text."""
 
     def __init__(self, folder: Path) -> None:
-        self.source: Any = None  # transformers' own
+        self.hf_tokenizer: Any = None  # transformers' own
         self.template: ChatTemplate | None = None
-        self.end_tokens = read_end_tokens(folder)
+        self.eos_token_ids = read_end_tokens(folder)
         self.token_text = lru_cache(maxsize=1 << 16)(self._token_text)
         self._hidden: dict[int, str] = {}
         if not any((folder / name).exists() for name in _FILES):
             return
         try:
-            self.source = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # tokenizers raises nothing narrower
             raise StartupError(f"The tokenizer in {folder} cannot be read: {error}") from None
-        self.source.backend_tokenizer.no_truncation()
-        self.source.backend_tokenizer.no_padding()
-        self.end_tokens |= {self.source.eos_token_id} - {None}
-        self.template = ChatTemplate(self.source) if self.source.chat_template else None
+        self.hf_tokenizer.backend_tokenizer.no_truncation()
+        self.hf_tokenizer.backend_tokenizer.no_padding()
+        self.eos_token_ids |= {self.hf_tokenizer.eos_token_id} - {None}
+        self.template = ChatTemplate(self.hf_tokenizer) if self.hf_tokenizer.chat_template else None
         shown = self.template.markers if self.template else ""
         self._hidden = {
             number: token.content
-            for number, token in self.source.added_tokens_decoder.items()
-            if number in self.end_tokens or (token.special and token.content not in shown)
+            for number, token in self.hf_tokenizer.added_tokens_decoder.items()
+            if number in self.eos_token_ids or (token.special and token.content not in shown)
         }
         controls = self.template.control_tokens if self.template else ()
-        self._unescaping = unescaping_tokenizer(self.source.backend_tokenizer, controls)
+        self._unescaping = unescaping_tokenizer(self.hf_tokenizer.backend_tokenizer, controls)
 
     def encode(
-        self, text: str, limit: int, add_special: bool, abandoned: threading.Event | None = None
+        self, text: str, limit: int, add_special: bool, cancelled: threading.Event | None = None
     ) -> list[int]:
         """A text of far more than `limit` tokens is cut short, still over it."""
-        if self.source is None:
+        if self.hf_tokenizer is None:
             raise InvalidRequest("This checkpoint has no tokenizer. Send token ids.")
-        backend = self._unescaping if ESCAPE in text else self.source.backend_tokenizer
+        backend = self._unescaping if ESCAPE in text else self.hf_tokenizer.backend_tokenizer
         is_long = len(text) > min(limit, _LONG_TEXT)
-        if is_long and (start := _overlong_start(backend, text, limit, abandoned)):
+        if is_long and (start := _overlong_start(backend, text, limit, cancelled)):
             return start
         return _encode(backend, text, add_special)
 
@@ -67,7 +67,7 @@ class Tokenizer:
 
     def offsets(self, text: str) -> list[int]:
         """Where each token of a raw prompt begins in it. A token that is added has no length."""
-        (encoding,) = self.source.backend_tokenizer.encode_batch([text])
+        (encoding,) = self.hf_tokenizer.backend_tokenizer.encode_batch([text])
         ends = [0, *accumulate((end for _, end in encoding.offsets), max)]
         # Some tokenizers report a start past the token's leading space.
         starts = (min(start, end) for (start, _), end in zip(encoding.offsets, ends, strict=False))
@@ -80,10 +80,10 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         """Special tokens are left out, but for those that mark reasoning and tool calls."""
-        if self.source is None:
+        if self.hf_tokenizer is None:
             return ""
         shown = tokens if special else [token for token in tokens if token not in self._hidden]
-        backend = self.source.backend_tokenizer
+        backend = self.hf_tokenizer.backend_tokenizer
         is_long = len(shown) > _MOST_WITH_GIL
         text: str = (
             backend.decode_batch([shown], False)[0] if is_long else backend.decode(shown, False)
@@ -95,7 +95,7 @@ class Tokenizer:
 
 
 def _overlong_start(
-    backend: Any, text: str, limit: int, abandoned: threading.Event | None
+    backend: Any, text: str, limit: int, cancelled: threading.Event | None
 ) -> list[int] | None:
     """Roughly the first tokens of a text that has clearly more than `limit`.
 
@@ -106,7 +106,7 @@ def _overlong_start(
     encode_part = lru_cache(maxsize=1)(lambda part: _encode(backend, part, add_special=False))
     parts = (text[start : start + size] for start in range(0, len(text), size))
     for cuts, part in enumerate(parts, 1):
-        if abandoned and abandoned.is_set():
+        if cancelled and cancelled.is_set():
             raise CancelledError
         tokens += encode_part(part)
         # A cut through an escape leaves its digits, each of which may be a token.

@@ -16,7 +16,7 @@ _REFUSALS = {
 }
 
 
-def secured(settings: Settings, address: str) -> Settings:
+def secure_settings(settings: Settings, address: str) -> Settings:
     """A proxy on this machine can pass anyone on to loopback, and an API key hints at one."""
     is_local = ipaddress.ip_address(address).is_loopback
     if not (is_local or settings.api_key or settings.allow_open_access):

@@ -23,8 +23,8 @@ from moeray.text.translation import request_from_message
 from moeray.v1 import admin_pb2
 from moeray.v1 import inference_pb2 as pb
 from router_service.api.access import Access
+from router_service.api.encoding import encode_delta, encode_whole
 from router_service.api.servicers import Unparsed
-from router_service.api.writing import write_piece, write_whole
 from router_service.service.request_log import RequestRecord, log_request, request_id
 
 if TYPE_CHECKING:  # the launcher imports this module, and has no use for torch
@@ -42,7 +42,7 @@ class StatusSent(Exception):
     """Ends a call whose status is set, and which has been logged. Serve sends none without it."""
 
 
-def is_news(record: logging.LogRecord) -> bool:
+def is_worth_logging(record: logging.LogRecord) -> bool:
     """A filter for Serve's log, which would get two tracebacks for each refused call."""
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(getattr(error, "original_exception", error), StatusSent)
@@ -70,7 +70,7 @@ class GrpcApi:
     ) -> pb.GenerateResponse:
         with self._user(request, grpc_context) as record:
             answers = await self.service.complete(request_from_message(request), record)
-            return await write_whole(_encode_answers, answers)
+            return await encode_whole(_encode_answers, answers)
 
     async def GenerateStream(
         self, request: pb.GenerateStreamRequest, grpc_context: Context
@@ -78,9 +78,9 @@ class GrpcApi:
         with self._user(request, grpc_context) as record:
             async with aclosing(
                 self.service.generate(request_from_message(request), record)
-            ) as pieces:
-                async for piece in pieces:
-                    encoded = await write_piece(wire.encode_generation, piece)
+            ) as deltas:
+                async for delta in deltas:
+                    encoded = await encode_delta(wire.encode_generation, delta)
                     yield pb.GenerateStreamResponse(generation=encoded)
 
     async def Tokenize(

@@ -23,19 +23,19 @@ from moeray.results import Generation
 from moeray.text.json_text import without_half_characters
 from moeray.text.request import GenerationRequest, check_size, validating
 from router_service.api.access import Access
+from router_service.api.encoding import encode_delta, encode_whole
 from router_service.api.middleware import LogRequests, RefuseWebPages
 from router_service.api.openai.body import Json, StreamOptions, Strict
 from router_service.api.openai.chat import ChatBody
 from router_service.api.openai.completions import CompletionBody
 from router_service.api.openai.errors import error_body, error_response
-from router_service.api.openai.unsupported import IN_DETOKENIZE, IN_TOKENIZE
-from router_service.api.openai.writers import (
+from router_service.api.openai.responses import (
     ChatWriter,
     CompletionWriter,
     Writer,
     read_prompt_texts,
 )
-from router_service.api.writing import write_piece, write_whole
+from router_service.api.openai.unsupported import IN_DETOKENIZE, IN_TOKENIZE
 from router_service.router import Admin
 from router_service.service.request_log import CLIENT_LEFT, RequestRecord
 
@@ -130,16 +130,18 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
         if not body.stream:
             answers = await service.complete(request, record)
             writer = await new_writer(body, request, record.id)
-            return Response(await write_whole(writer.whole, answers), media_type="application/json")
+            return Response(
+                await encode_whole(writer.whole, answers), media_type="application/json"
+            )
         async with AsyncExitStack() as unless_streamed:
-            pieces = service.generate(request, record)
-            unless_streamed.push_async_callback(pieces.aclose)
-            # The status line waits for the first piece, so that a refusal gets its own code.
-            first = await anext(pieces)
+            deltas = service.generate(request, record)
+            unless_streamed.push_async_callback(deltas.aclose)
+            # The status line waits for the first delta, so that a refusal gets its own code.
+            first = await anext(deltas)
             writer = await new_writer(body, request, record.id)
             unless_streamed.pop_all()
-        events = _events(writer, first, pieces, body.stream_options or StreamOptions(), record)
-        return _EventStream(events, source=pieces)
+        events = _events(writer, first, deltas, body.stream_options or StreamOptions(), record)
+        return _EventStream(events, source=deltas)
 
     @guarded.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -196,13 +198,13 @@ async def _events(
     options: StreamOptions,
     record: RequestRecord,
 ) -> AsyncIterator[str]:
-    def encode(piece: Generation) -> str:
-        return _event(writer.chunk([piece], bool(options.continuous_usage_stats)))
+    def encode(delta: Generation) -> str:
+        return _event(writer.chunk([delta], bool(options.continuous_usage_stats)))
 
     try:
-        yield await write_piece(encode, first)
-        async for piece in rest:
-            yield await write_piece(encode, piece)
+        yield await encode_delta(encode, first)
+        async for delta in rest:
+            yield await encode_delta(encode, delta)
         if options.include_usage:
             yield _event(writer.chunk([], with_usage=True))
     except MoerayError as error:

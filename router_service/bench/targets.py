@@ -41,14 +41,14 @@ class GrpcTarget:
         return (await self._client.status()).model
 
     async def complete(self, prompt: list[int], max_tokens: int) -> Timing:
-        pieces = self._client.stream(
+        deltas = self._client.stream(
             prompt,
             max_tokens=max_tokens,
             ignore_eos=True,
             temperature=0,
             cache_salt=secrets.token_hex(8),
         )
-        times = [time.perf_counter() async for _ in pieces]
+        times = [time.perf_counter() async for _ in deltas]
         return Timing(times[0], times[-1], len(times))
 
     async def close(self) -> None:

@@ -9,7 +9,7 @@ import typer
 
 from moeray import Generation, InvalidRequest, Overloaded
 from router_service.cli.connection import Elsewhere, Model, Seed, Temperature, connected
-from router_service.cli.terminal import remark, show_piece
+from router_service.cli.terminal import remark, show_delta
 
 
 def chat(
@@ -33,21 +33,21 @@ def chat(
             if (line := input("> " if sys.stdin.isatty() else "").strip()) in ("", "/reset"):
                 messages = opening if line else messages
                 continue
-            asked, pieces = [*messages, {"role": "user", "content": line}], []
+            asked, deltas = [*messages, {"role": "user", "content": line}], []
             stream = client.stream(asked, max_tokens=max_tokens, temperature=temperature, seed=seed)
             usual = signal.signal(signal.SIGINT, _stop_answer)
             try:
                 with closing(stream), suppress(_Stopped):
-                    for piece in stream:
-                        show_piece(piece)
-                        pieces.append(piece)
+                    for delta in stream:
+                        show_delta(delta)
+                        deltas.append(delta)
             except (InvalidRequest, Overloaded) as error:
                 remark(f"Error: {error}")
             finally:
                 signal.signal(signal.SIGINT, usual)
-            if pieces:
+            if deltas:
                 print(flush=True)
-                messages = [*asked, Generation.join(pieces).message]
+                messages = [*asked, Generation.join(deltas).message]
 
 
 class _Stopped(Exception):

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from moeray.client.clients import DEFAULT_ADDRESS, Client
-from router_service.cli.load_view import actor_table, describe_promises
 from router_service.cli.prometheus import query_loads
 from router_service.cli.status import Server
 from router_service.cli.terminal import show_result
+from router_service.cli.views import actor_table, describe_promises
 
 
 def scale(

@@ -11,8 +11,8 @@ from moeray import Client, Generation, InvalidRequest, MoerayError, Status
 from moeray.client.options import Prompt
 from router_service.cli.batch import read_lines, run_batch
 from router_service.cli.connection import Elsewhere, Model, Seed, Temperature, connected
-from router_service.cli.load_view import actor_table, count_load, heat_map
-from router_service.cli.terminal import remarks, show_piece
+from router_service.cli.terminal import remarks, show_delta
+from router_service.cli.views import actor_table, count_expert_tokens, heat_map
 
 
 def generate(
@@ -50,13 +50,13 @@ def generate(
 
 
 def _answer(client: Client, prompt: Prompt, options: dict[str, Any]) -> None:
-    pieces, times = [], []
-    for piece in client.stream(prompt, **options, routed_experts=True):
-        show_piece(piece)
-        pieces.append(piece)
+    deltas, times = [], []
+    for delta in client.stream(prompt, **options, routed_experts=True):
+        show_delta(delta)
+        deltas.append(delta)
         times.append(time.perf_counter())
     print(flush=True)
-    answer = Generation.join(pieces)
+    answer = Generation.join(deltas)
     rate = f", {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else ""
     cut = " Cut short by --max-tokens." if answer.finish_reason == "length" else ""
     remarks.print(f"\n{answer.prompt_tokens} tokens in, {len(times)} out{rate}.{cut}", style="dim")
@@ -66,6 +66,6 @@ def _answer(client: Client, prompt: Prompt, options: dict[str, Any]) -> None:
 
 def _show_load(answer: Generation, status: Status) -> None:
     if answer.routed_experts is not None:
-        load = count_load(answer.routed_experts, status.experts)
+        load = count_expert_tokens(answer.routed_experts, status.experts)
         remarks.print(heat_map(load, status.layer_numbers, remarks.width))
     remarks.print(actor_table(status))

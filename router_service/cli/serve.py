@@ -7,8 +7,8 @@ from typing import Annotated, Any, Optional
 
 import typer
 
-from router_service.cli.load_view import describe_context, describe_precision, describe_promises
 from router_service.cli.terminal import announce, printable
+from router_service.cli.views import describe_context, describe_precision, describe_promises
 from router_service.launch.server import Running, running_server
 from router_service.settings import Settings, load_settings
 

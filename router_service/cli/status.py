@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from moeray.client.clients import DEFAULT_ADDRESS, Client
-from router_service.cli.load_view import actor_table, describe
 from router_service.cli.terminal import show_result
+from router_service.cli.views import actor_table, describe
 
 Server = Annotated[str, typer.Option(metavar="HOST:PORT", help="The server's gRPC address.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

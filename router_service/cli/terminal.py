@@ -36,8 +36,8 @@ def announce(stage: str) -> None:
     remark(stage if stage.endswith(".") else f"{stage} ...")
 
 
-def show_piece(piece: Generation) -> None:
+def show_delta(delta: Generation) -> None:
     """Reasoning is a remark, so that only the answer goes down a pipe."""
-    if piece.reasoning:
-        remarks.print(Text(printable(piece.reasoning), "dim"), end="", soft_wrap=True)
-    print(printable(piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
+    if delta.reasoning:
+        remarks.print(Text(printable(delta.reasoning), "dim"), end="", soft_wrap=True)
+    print(printable(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)

@@ -17,7 +17,7 @@ from expert_actors.nodes import ON_HEAD
 from expert_actors.pinning import keeping_on_this_node, open_checkpoint
 from expert_actors.pool.hiring import ROUTER_GPU_SHARE
 from moeray.machine import usable_cores
-from router_service.api.grpc_api import GrpcApi, is_news
+from router_service.api.grpc_api import GrpcApi, is_worth_logging
 from router_service.planning.plan import Plan
 from router_service.settings import Settings
 
@@ -39,7 +39,7 @@ class Router(GrpcApi):
         with keeping_on_this_node(plan.model, plan.pool.namespace):
             super().__init__(assemble(plan, settings, backend, pool, self._checkpoint))
         self._awaits_checkpoint = self.service.admission.problem is not None
-        logging.getLogger("ray.serve").addFilter(is_news)
+        logging.getLogger("ray.serve").addFilter(is_worth_logging)
         _limit_connections()
         self._following = asyncio.create_task(pool.follow(self.admin))
 

@@ -18,7 +18,7 @@ from expert_actors.failures import explain
 from expert_actors.nodes import HEAD, ON_HEAD, live_nodes
 from expert_actors.pool.lifetime import PoolOwner
 from moeray.errors import MoerayError, StartupError
-from router_service.api.access import secured
+from router_service.api.access import secure_settings
 from router_service.launch.application import count_devices
 from router_service.launch.deployment import build_application, router_place
 from router_service.launch.worker_setup import worker_variables
@@ -66,7 +66,7 @@ def _read_settings(arguments: dict[str, Any]) -> tuple[Settings, int]:
     launched = yaml.safe_load(launcher.read_bytes()) if launcher.exists() else {}
     kinds = launched.get("available_node_types", {}).values()
     nodes = settings.nodes or 1 + sum(kind.get("min_workers", 0) for kind in kinds)
-    return secured(settings, "0.0.0.0"), nodes
+    return secure_settings(settings, "0.0.0.0"), nodes
 
 
 def _wait_for_nodes(wanted: int) -> None:

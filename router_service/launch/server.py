@@ -14,7 +14,7 @@ import psutil
 
 from moeray import Client
 from moeray.errors import MoerayError, StartupError
-from router_service.api.access import secured
+from router_service.api.access import secure_settings
 from router_service.launch.children import reap_children
 from router_service.launch.logs import configure_logging
 from router_service.launch.ports import Ports, check_listeners, hold_ports
@@ -60,7 +60,7 @@ def running_server(settings: Settings, announce: Callable[[str], None]) -> Itera
     interrupt_on_stop_signals()
     with ExitStack() as stack:
         ports = stack.enter_context(hold_ports(settings))
-        settings = secured(settings, ports.host)
+        settings = secure_settings(settings, ports.host)
         require_memory_to_start(settings)
         with _planning(settings) as wait_for_plan:
             announce(f"Starting Ray and checking {settings.model}")

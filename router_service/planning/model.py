@@ -60,7 +60,7 @@ def _check_tokenizer(folder: Path) -> None:
     """One that names code of its own is served only if transformers can read it without."""
     code = read_json_if_any(folder / "tokenizer_config.json").get("auto_map")
     try:
-        if Tokenizer(folder).source is not None or not code:
+        if Tokenizer(folder).hf_tokenizer is not None or not code:
             return
     except StartupError:
         if not code:

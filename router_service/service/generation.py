@@ -93,7 +93,7 @@ class Service:
                     continue
                 is_first = answers[index].heard_at is None
                 piece = await self._to_piece(answers[index], update, arrived)
-                record.note(piece, counts_prompt=is_first and index % request.n == 0)
+                record.add_delta(piece, counts_prompt=is_first and index % request.n == 0)
                 if not (left := left - answers[index].finished):
                     break
                 giving_up = loop.call_later(UNREAD_SECONDS, held.close)
@@ -153,15 +153,15 @@ class Service:
         self, request: GenerationRequest, work: Callable[[threading.Event], Result]
     ) -> Result:
         """Run `work` in the request's lane. Its event is set if the client leaves meanwhile."""
-        size, abandoned = request.size, threading.Event()
-        lane: Lane = "grammar" if request.has_format or request.must_call else "small"
+        size, cancelled = request.size, threading.Event()
+        lane: Lane = "grammar" if request.has_format or request.requires_tool_call else "small"
         try:
             if size <= LARGE_SIZE:
-                return await self._aside(partial(work, abandoned), lane)
+                return await self._aside(partial(work, cancelled), lane)
             with self.admission.holding(size):
-                return await self._aside(partial(work, abandoned), "large")
+                return await self._aside(partial(work, cancelled), "large")
         finally:
-            abandoned.set()
+            cancelled.set()
 
     async def _to_piece(
         self, answer: OutputProcessor, update: Update | MoerayError, arrived: float

@@ -44,13 +44,13 @@ class RequestRecord:
     cached_tokens: int = 0
     output_tokens: int = 0
 
-    def note(self, piece: Generation, counts_prompt: bool) -> None:
+    def add_delta(self, delta: Generation, counts_prompt: bool) -> None:
         if self.first_token_seconds is None:
             self.first_token_seconds = time.perf_counter() - self.arrived
         if counts_prompt:
-            self.prompt_tokens += piece.prompt_tokens
-            self.cached_tokens += piece.cached_tokens
-        self.output_tokens += len(piece.token_ids)
+            self.prompt_tokens += delta.prompt_tokens
+            self.cached_tokens += delta.cached_tokens
+        self.output_tokens += len(delta.token_ids)
 
     def __str__(self) -> str:
         line = f"{self.route} id={self.id} status={self.grpc_status or self.status}"

@@ -1,4 +1,4 @@
-"""Collects the pieces of a response that is not streamed, compactly and within limits."""
+"""Collects the deltas of a response that is not streamed, compactly and within limits."""
 
 from array import array
 from collections.abc import Callable, Iterator
@@ -33,14 +33,14 @@ class WholeAnswers:
         has_logprobs = request.logprobs is not None or request.prompt_logprobs is not None
         return has_logprobs or request.routed_experts or self._tokens > 10_000
 
-    def add(self, piece: Generation) -> None:
-        if piece.index not in self._answers:
-            self._answers[piece.index] = _Packed(piece)
-            if piece.index % self._request.n == 0:
-                self._certain_tokens += self._request.n * self._certain_length(piece.prompt_tokens)
-        self._answers[piece.index].add(piece)
-        self._tokens += len(piece.token_ids)
-        self._routed += 0 if piece.routed_experts is None else piece.routed_experts.size
+    def add(self, delta: Generation) -> None:
+        if delta.index not in self._answers:
+            self._answers[delta.index] = _Packed(delta)
+            if delta.index % self._request.n == 0:
+                self._certain_tokens += self._request.n * self._certain_length(delta.prompt_tokens)
+        self._answers[delta.index].add(delta)
+        self._tokens += len(delta.token_ids)
+        self._routed += 0 if delta.routed_experts is None else delta.routed_experts.size
         self._check_size()
 
     def __iter__(self) -> Iterator[Generation]:
@@ -77,14 +77,14 @@ class _Packed:
         # For each token, its own entry and then its alternatives.
         self._scored_ids, self._logprobs = array("i"), array("f")
 
-    def add(self, piece: Generation) -> None:
-        self._last = piece
-        self._text.write(piece.text)
-        self._reasoning.write(piece.reasoning)
-        self._token_ids.extend(piece.token_ids)
-        if piece.routed_experts is not None:
-            self._routed += piece.routed_experts.tobytes()
-        for chosen in piece.logprobs:
+    def add(self, delta: Generation) -> None:
+        self._last = delta
+        self._text.write(delta.text)
+        self._reasoning.write(delta.reasoning)
+        self._token_ids.extend(delta.token_ids)
+        if delta.routed_experts is not None:
+            self._routed += delta.routed_experts.tobytes()
+        for chosen in delta.logprobs:
             for entry in chosen, *chosen.top:
                 assert entry.logprob is not None  # only a prompt's first token has none
                 self._scored_ids.append(entry.token_id)

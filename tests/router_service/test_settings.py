@@ -1,7 +1,7 @@
 import pytest
 
 from moeray.errors import StartupError, Unauthenticated
-from router_service.api.access import Access, secured
+from router_service.api.access import Access, secure_settings
 from router_service.settings import Settings, load_settings
 
 
@@ -45,11 +45,11 @@ def test_a_bad_file_names_its_fault(tmp_path, content, message):
 
 def test_nothing_opens_to_the_network_by_omission():
     with pytest.raises(StartupError, match="Set --api-key"):
-        secured(Settings(admin_key="b"), "0.0.0.0")
-    assert secured(Settings(), "::1").admin_key is None
+        secure_settings(Settings(admin_key="b"), "0.0.0.0")
+    assert secure_settings(Settings(), "::1").admin_key is None
     for flags, address in ({"allow_open_access": True}, "0.0.0.0"), ({"api_key": "a"}, "127.0.0.1"):
         with pytest.raises(Unauthenticated, match="--admin-key"):
-            Access(secured(Settings(**flags), address)).check_admin("Bearer a")
+            Access(secure_settings(Settings(**flags), address)).check_admin("Bearer a")
 
 
 def test_an_empty_key_variable_does_not_leave_the_server_open(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from moeray import Refused
-from router_service.cli.load_view import count_load
+from router_service.cli.views import count_expert_tokens
 from tests.support.local import bits, local_server
 from tests.support.served import serving
 from tests.support.tiny import oracle_routing
@@ -73,7 +73,7 @@ def test_a_model_too_large_for_one_gpu_runs_beside_a_cpu_actor(checkpoints):
         assert [actor.experts for actor in status.actors] == [12, 2, 2]
 
         logits, routed = oracle_routing(model, [1, 2, 3])
-        loads = count_load(routed.numpy(), 8)
+        loads = count_expert_tokens(routed.numpy(), 8)
         server.client.rebalance(loads)
         answer = server.client.generate([1, 2, 3], max_tokens=1, logprobs=0)
         _, *on_gpu = server.client.status().actors

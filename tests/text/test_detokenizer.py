@@ -11,12 +11,12 @@ def decode(tokens):
 
 
 def stream(tokens, stops=(), prompt=(b"x",)):
-    text, pieces = Detokenizer(decode, prompt, stops), []
+    text, deltas = Detokenizer(decode, prompt, stops), []
     for number, token in enumerate(tokens, 1):
-        pieces.append(text.push([token], last=number == len(tokens)))
+        deltas.append(text.push([token], last=number == len(tokens)))
         if text.stopped:
             break
-    return pieces
+    return deltas
 
 
 @given(st.text("ab é漢😀", min_size=1, max_size=20), st.lists(WORDS, max_size=3), st.integers(1, 5))

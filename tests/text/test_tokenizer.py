@@ -16,7 +16,7 @@ from tests.support.tiny import byte_tokenizer
 
 def test_the_tokenizers_end_token_counts_where_the_config_names_none(tmp_path):
     byte_tokenizer().save_pretrained(tmp_path)
-    assert Tokenizer(tmp_path).end_tokens == {0}
+    assert Tokenizer(tmp_path).eos_token_ids == {0}
 
 
 TURNS = (
@@ -114,10 +114,10 @@ def test_a_text_that_just_fits_is_tokenised_whole(tokenizer):
 
 
 def test_tokenising_stops_when_the_client_has_left(tokenizer, tokenised):
-    abandoned = threading.Event()
-    abandoned.is_set = lambda: len(tokenised) == 2
+    cancelled = threading.Event()
+    cancelled.is_set = lambda: len(tokenised) == 2
     with pytest.raises(CancelledError):
-        tokenizer.encode(str(list(range(100_000))), 500_000, True, abandoned)
+        tokenizer.encode(str(list(range(100_000))), 500_000, True, cancelled)
     assert len(tokenised) == 2
 
 

@@ -5,24 +5,24 @@ import uuid
 from dataclasses import dataclass, field
 
 from moeray.results import ToolCall
-from moeray.text.chat.calls import CallFormat, Tools
+from moeray.text.chat.tool_calls import ToolCallFormat, Tools
 from moeray.text.detokenizer import first_possible
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningMarkers:
     """How a model marks its reasoning."""
 
     opening: str
     closing: str
-    instead: str = ""  # what opens an answer without reasoning
+    answer_opening: str = ""  # what opens an answer without reasoning
 
 
 @dataclass
-class Parts:
+class ParsedDelta:
     text: str = ""
     reasoning: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 class OutputParser:
@@ -30,28 +30,28 @@ class OutputParser:
 
     def __init__(
         self,
-        thinking: Thinking | None = None,
+        reasoning_markers: ReasoningMarkers | None = None,
         opened: bool = False,
-        format: CallFormat | None = None,
+        format: ToolCallFormat | None = None,
         tools: Tools | None = None,
-        most_calls: int | None = None,
+        max_tool_calls: int | None = None,
     ) -> None:
         """With `opened`, the prompt has begun the reasoning."""
-        self._thinking, self._format = thinking, format
-        self._tools, self._most_calls = tools or {}, most_calls
-        self._phase = "reasoning" if opened else "opening" if thinking else "answer"
+        self._reasoning_markers, self._format = reasoning_markers, format
+        self._tools, self._max_tool_calls = tools or {}, max_tool_calls
+        self._phase = "reasoning" if opened else "opening" if reasoning_markers else "answer"
         self._after_marker = opened
         self._held = ""
 
-    def push(self, text: str, last: bool) -> Parts:
+    def push(self, text: str, last: bool) -> ParsedDelta:
         self._held += text
-        parts = Parts()
-        if self._thinking and self._phase == "opening":
-            self._open(self._thinking, last)
-        if self._thinking and self._phase == "reasoning":
-            parts.reasoning, closed = self._take_until((self._thinking.closing,), last)
+        parts = ParsedDelta()
+        if self._reasoning_markers and self._phase == "opening":
+            self._open(self._reasoning_markers, last)
+        if self._reasoning_markers and self._phase == "reasoning":
+            parts.reasoning, closed = self._take_until((self._reasoning_markers.closing,), last)
             if closed:
-                self._pass(self._thinking.closing, "answer")
+                self._pass(self._reasoning_markers.closing, "answer")
         if self._phase == "answer":
             if self._format and not self._format.openings:
                 self._phase = "calls"
@@ -63,19 +63,22 @@ class OutputParser:
         if self._format and self._phase == "calls" and last:
             rest, calls = self._format.split(self._held, self._tools)
             parts.text += rest
-            for name, arguments in calls[: self._most_calls]:
+            for name, arguments in calls[: self._max_tool_calls]:
                 text = json.dumps(arguments, ensure_ascii=False)
-                parts.calls.append(ToolCall(f"call_{uuid.uuid4().hex[:24]}", name, text))
+                parts.tool_calls.append(ToolCall(f"call_{uuid.uuid4().hex[:24]}", name, text))
         return parts
 
-    def _open(self, thinking: Thinking, last: bool) -> None:
+    def _open(self, reasoning_markers: ReasoningMarkers, last: bool) -> None:
         start = self._held.lstrip()
-        if start.startswith(thinking.opening):
-            self._pass(thinking.opening, "reasoning")
-        elif thinking.instead and start.startswith(thinking.instead):
-            self._pass(thinking.instead, "answer")
+        if start.startswith(reasoning_markers.opening):
+            self._pass(reasoning_markers.opening, "reasoning")
+        elif reasoning_markers.answer_opening and start.startswith(
+            reasoning_markers.answer_opening
+        ):
+            self._pass(reasoning_markers.answer_opening, "answer")
         elif last or not any(
-            marker.startswith(start) for marker in (thinking.opening, thinking.instead)
+            marker.startswith(start)
+            for marker in (reasoning_markers.opening, reasoning_markers.answer_opening)
         ):
             self._phase = "answer"
 

@@ -8,31 +8,32 @@ from typing import Any
 from pydantic_core import from_json
 
 from moeray.errors import InvalidRequest
-from moeray.text.chat import calls
+from moeray.text.chat import tool_calls
 from moeray.text.chat.escaping import ESCAPE, Escaper, control_tokens
-from moeray.text.chat.output_parser import Thinking
+from moeray.text.chat.output_parser import ReasoningMarkers
 from moeray.text.json_text import without_half_characters
-from moeray.text.request import ChatMessage, GenerationRequest, PastCall, Tool
+from moeray.text.request import ChatMessage, GenerationRequest, MessageToolCall, Tool
 
 Json = dict[str, Any]
 
-_THINKING = {  # by the token that gives it away
-    "</think>": Thinking("<think>", "</think>"),
-    "<|channel|>": Thinking(
+_REASONING_MARKERS = {  # by the token that gives it away
+    "</think>": ReasoningMarkers("<think>", "</think>"),
+    "<|channel|>": ReasoningMarkers(
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant<|channel|>final<|message|>",
-        instead="<|channel|>final<|message|>",
+        answer_opening="<|channel|>final<|message|>",
     ),
 }
 _FORMATS = {  # by how the template writes the trial call
-    "<function=trial_call>\n<parameter=key>\nvalue": calls.PADDED_XML,
-    "<function=trial_call>": calls.XML,
-    '<tool_call>\n{"name": "trial_call"': calls.HERMES,
+    "<function=trial_call>\n<parameter=key>\nvalue": tool_calls.PADDED_XML,
+    "<function=trial_call>": tool_calls.XML,
+    '<tool_call>\n{"name": "trial_call"': tool_calls.HERMES,
 }
 _TRIAL = [
     ChatMessage(role="user", content="?"),
     ChatMessage(
-        role="assistant", tool_calls=[PastCall(name="trial_call", arguments='{"key": "value"}')]
+        role="assistant",
+        tool_calls=[MessageToolCall(name="trial_call", arguments='{"key": "value"}')],
     ),
     ChatMessage(role="tool", content="!"),
 ]
@@ -51,8 +52,9 @@ class ChatTemplate:
         self._reserved -= {"documents"}
         added, source = tokenizer.get_added_vocab(), str(tokenizer.chat_template)
         self._knows_developer = "developer" in source
-        self.thinking = next(
-            (t for token, t in _THINKING.items() if token in added and token in source), None
+        self.reasoning_markers = next(
+            (t for token, t in _REASONING_MARKERS.items() if token in added and token in source),
+            None,
         )
 
         tool = Tool(
@@ -61,10 +63,10 @@ class ChatTemplate:
         self._shows_tools = tool.name in self._try(_TRIAL[:1], tool)
         written = self._try(_TRIAL, tool)
         self._shows_calls = "trial_call" in written
-        self.call_format = next((f for sign, f in _FORMATS.items() if sign in written), None)
+        self.tool_call_format = next((f for sign, f in _FORMATS.items() if sign in written), None)
         if "<|tool_call|>" in added:
             is_first = "assistant_tool_call" in source
-            self.call_format = calls.GRANITE_3_0 if is_first else calls.GRANITE_3_1
+            self.tool_call_format = tool_calls.GRANITE_3_0 if is_first else tool_calls.GRANITE_3_1
 
         self.control_tokens = control_tokens(tokenizer.backend_tokenizer, source)
         self._escape = Escaper(self.control_tokens)
@@ -79,7 +81,7 @@ class ChatTemplate:
         """The prompt, in which all but the template's own control tokens are escaped."""
         if reserved := request.template_variables.keys() & self._reserved:
             raise InvalidRequest(f"{min(reserved)} cannot be given to the chat template.")
-        if request.callable_tools and not (request.must_call or self.call_format):
+        if request.callable_tools and not (request.requires_tool_call or self.tool_call_format):
             raise InvalidRequest(
                 "This model's way of writing tool calls is not known, so tool_choice 'auto' is "
                 "not supported. Use 'required', or name a tool."
@@ -96,8 +98,8 @@ class ChatTemplate:
             raise InvalidRequest(f"The chat template refused the messages: {reason:.300}") from None
 
     def _markers(self) -> list[str]:
-        marks = vars(self.thinking).values() if self.thinking else ()
-        format = self.call_format or calls.PLAIN_LIST
+        marks = vars(self.reasoning_markers).values() if self.reasoning_markers else ()
+        format = self.tool_call_format or tool_calls.PLAIN_LIST
         return [*marks, *format.openings, format.closing]
 
     def _render(self, turns: list[Json], tools: list[Json], variables: Json) -> str:
@@ -122,8 +124,8 @@ class ChatTemplate:
             turn["role"] = "user"
         if message.tool_calls and not self._shows_calls:
             made = [(call.name, _arguments(call)) for call in message.tool_calls]
-            opening = self.call_format.openings[0] if self.call_format else ""
-            turn["content"] += opening + self._escape(calls.write_calls(made))
+            opening = self.tool_call_format.openings[0] if self.tool_call_format else ""
+            turn["content"] += opening + self._escape(tool_calls.write_calls(made))
             del turn["tool_calls"]
         return turn
 
@@ -148,7 +150,7 @@ def _message_json(message: ChatMessage) -> Json:
     }
 
 
-def _arguments(call: PastCall) -> Json:
+def _arguments(call: MessageToolCall) -> Json:
     """As much of them as can be read. A call that was cut off must not end the whole chat."""
     text = without_half_characters(call.arguments.encode())
     with suppress(ValueError):

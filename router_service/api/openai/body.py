@@ -122,7 +122,7 @@ class Body(Strict):
         if self.max_completion_tokens is not None:
             fields["max_tokens"] = self.max_completion_tokens
         stop = list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
-        return GenerationRequest.model_validate(fields | {"stop": stop, "usual_temperature": 1.0})
+        return GenerationRequest.model_validate(fields | {"stop": stop, "default_temperature": 1.0})
 
     def _format(self) -> Json:
         vllm, openai = self.structured_outputs or _StructuredOutputs(), self.response_format

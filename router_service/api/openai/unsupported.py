@@ -82,7 +82,7 @@ IN_A_COMPLETION: Unsupported = {
     "top_logprobs": (0,),
 }
 IN_TOKENIZE: Unsupported = {
-    **_unless(False, names="return_token_strs with_pieces"),
+    **_unless(False, names="return_token_strs with_deltas"),
     **_unless(True, names="add_special parse_special"),
 }
 IN_DETOKENIZE: Unsupported = _unless(False, names="skip_special_tokens")

@@ -20,7 +20,7 @@ _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 @dataclass(frozen=True)
-class CallFormat:
+class ToolCallFormat:
     """`read` takes what lies between the markers, and gives the calls and any text after them.
 
     It raises ValueError if there are none. The first opening is the one that the model writes.
@@ -103,10 +103,12 @@ def _types(schema: Any, root: dict[str, Any]) -> list[Any]:
     return []
 
 
-PLAIN_LIST = CallFormat((), "", _read_json, is_list=True)  # a required call, for every model
-GRANITE_3_0 = CallFormat(("<|tool_call|>", "<tool_call>"), "</tool_call>", _read_json, is_list=True)
+PLAIN_LIST = ToolCallFormat((), "", _read_json, is_list=True)  # a required call, for every model
+GRANITE_3_0 = ToolCallFormat(
+    ("<|tool_call|>", "<tool_call>"), "</tool_call>", _read_json, is_list=True
+)
 # Its template asks for the special token, but the model spells out the other.
 GRANITE_3_1 = replace(GRANITE_3_0, openings=("<tool_call>", "<|tool_call|>"))
-HERMES = CallFormat(("<tool_call>",), "</tool_call>", _read_json)
-XML = CallFormat(("<tool_call>",), "</tool_call>", partial(_read_xml, ""))
-PADDED_XML = CallFormat(("<tool_call>",), "</tool_call>", partial(_read_xml, "\n"))
+HERMES = ToolCallFormat(("<tool_call>",), "</tool_call>", _read_json)
+XML = ToolCallFormat(("<tool_call>",), "</tool_call>", partial(_read_xml, ""))
+PADDED_XML = ToolCallFormat(("<tool_call>",), "</tool_call>", partial(_read_xml, "\n"))

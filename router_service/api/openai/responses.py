@@ -23,8 +23,8 @@ class Writer(ABC):
         self._begun: set[int] = set()
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
-    def chunk(self, pieces: list[Generation], with_usage: bool) -> Json:
-        chunk = self._header | {"choices": list(map(self._choice, pieces))}
+    def chunk(self, deltas: list[Generation], with_usage: bool) -> Json:
+        chunk = self._header | {"choices": list(map(self._choice, deltas))}
         return chunk | {"usage": self._usage()} if with_usage else chunk
 
     def whole(self, answers: Iterable[Generation]) -> bytes:
@@ -33,17 +33,17 @@ class Writer(ABC):
         rest = _encode(self._header | {"usage": self._usage()})
         return b'%s,"choices":[%s]}' % (rest.removesuffix(b"}"), choices)
 
-    def _choice(self, piece: Generation) -> Json:
-        first = piece.index not in self._begun
-        self._begun.add(piece.index)
-        if first and piece.index % self._request.n == 0:  # a prompt counts once
-            self._prompt_tokens += piece.prompt_tokens
-            self._cached_tokens += piece.cached_tokens
-        self._completion_tokens += len(piece.token_ids)
-        content = self._content(piece, first)
-        choice = {"index": piece.index, **content, "finish_reason": piece.finish_reason}
-        if piece.routed_experts is not None:
-            choice["routed_experts"] = piece.routed_experts.tolist()
+    def _choice(self, delta: Generation) -> Json:
+        first = delta.index not in self._begun
+        self._begun.add(delta.index)
+        if first and delta.index % self._request.n == 0:  # a prompt counts once
+            self._prompt_tokens += delta.prompt_tokens
+            self._cached_tokens += delta.cached_tokens
+        self._completion_tokens += len(delta.token_ids)
+        content = self._content(delta, first)
+        choice = {"index": delta.index, **content, "finish_reason": delta.finish_reason}
+        if delta.routed_experts is not None:
+            choice["routed_experts"] = delta.routed_experts.tolist()
         return choice
 
     def _usage(self) -> Json:
@@ -55,7 +55,7 @@ class Writer(ABC):
         }
 
     @abstractmethod
-    def _content(self, piece: Generation, first: bool) -> Json: ...
+    def _content(self, delta: Generation, first: bool) -> Json: ...
 
 
 class ChatWriter(Writer):
@@ -69,12 +69,12 @@ class ChatWriter(Writer):
         self._grammars = grammars
         self._streamed = streamed
 
-    def _content(self, piece: Generation, first: bool) -> Json:
+    def _content(self, delta: Generation, first: bool) -> Json:
         message: Json = {"role": "assistant"} if first else {}
-        message["content"] = piece.text or (None if piece.tool_calls else "")
-        if piece.reasoning:  # clients differ in which name they read
-            message |= dict.fromkeys(["reasoning_content", "reasoning"], piece.reasoning)
-        for index, call in enumerate(piece.tool_calls):
+        message["content"] = delta.text or (None if delta.tool_calls else "")
+        if delta.reasoning:  # clients differ in which name they read
+            message |= dict.fromkeys(["reasoning_content", "reasoning"], delta.reasoning)
+        for index, call in enumerate(delta.tool_calls):
             function = {"name": call.name, "arguments": call.arguments}
             entry = {"id": call.id, "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(
@@ -82,7 +82,7 @@ class ChatWriter(Writer):
             )
         scores = [
             self._logprob(e) | {"top_logprobs": list(map(self._logprob, e.top))}
-            for e in piece.logprobs
+            for e in delta.logprobs
         ]
         return {
             "delta" if self._streamed else "message": message,
@@ -138,19 +138,19 @@ class CompletionWriter(Writer):
         self._prompts = prompts
         self._offsets: dict[int, TextOffsets] = {}
 
-    def _content(self, piece: Generation, first: bool) -> Json:
+    def _content(self, delta: Generation, first: bool) -> Json:
         if not self._prompts:
-            return {"text": piece.text, "logprobs": None}
-        prompt = self._prompts[piece.index // self._request.n]
-        logprobs = None if self._request.logprobs is None else self._logprobs(piece, prompt, first)
-        return {"text": prompt.echo + piece.text if first else piece.text, "logprobs": logprobs}
+            return {"text": delta.text, "logprobs": None}
+        prompt = self._prompts[delta.index // self._request.n]
+        logprobs = None if self._request.logprobs is None else self._logprobs(delta, prompt, first)
+        return {"text": prompt.echo + delta.text if first else delta.text, "logprobs": logprobs}
 
-    def _logprobs(self, piece: Generation, prompt: PromptText, first: bool) -> Json:
+    def _logprobs(self, delta: Generation, prompt: PromptText, first: bool) -> Json:
         if first:
             decode = self._tokenizer.decode
-            self._offsets[piece.index] = TextOffsets(decode, prompt.tokens, len(prompt.echo))
-        entries = piece.prompt_logprobs + piece.logprobs
-        offsets = map(self._offsets[piece.index].push, piece.token_ids)
+            self._offsets[delta.index] = TextOffsets(decode, prompt.tokens, len(prompt.echo))
+        entries = delta.prompt_logprobs + delta.logprobs
+        offsets = map(self._offsets[delta.index].push, delta.token_ids)
         return {
             "tokens": [entry.text for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],

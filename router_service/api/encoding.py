@@ -12,13 +12,13 @@ Encoded = TypeVar("Encoded")
 _MOST_ENTRIES_ON_LOOP = 16
 
 
-async def write_piece(encode: Callable[[Generation], Encoded], piece: Generation) -> Encoded:
-    routed = 0 if piece.routed_experts is None else len(piece.routed_experts)
-    is_large = len(piece.prompt_logprobs) + routed > _MOST_ENTRIES_ON_LOOP
-    return await asyncio.to_thread(encode, piece) if is_large else encode(piece)
+async def encode_delta(encode: Callable[[Generation], Encoded], delta: Generation) -> Encoded:
+    routed = 0 if delta.routed_experts is None else len(delta.routed_experts)
+    is_large = len(delta.prompt_logprobs) + routed > _MOST_ENTRIES_ON_LOOP
+    return await asyncio.to_thread(encode, delta) if is_large else encode(delta)
 
 
-async def write_whole(
+async def encode_whole(
     encode: Callable[[Iterable[Generation]], Encoded], answers: WholeAnswers
 ) -> Encoded:
     return await asyncio.to_thread(encode, answers) if answers.is_large else encode(answers)

@@ -16,7 +16,7 @@ _COLOURS = "default", "blue", "cyan", "yellow", "red"
 _THRESHOLDS = [0.25, 0.75, 1.25, 2.0]  # times an even share
 
 
-def count_load(routed: NDArray[np.int32], experts: int) -> NDArray[np.int64]:
+def count_expert_tokens(routed: NDArray[np.int32], experts: int) -> NDArray[np.int64]:
     """From routing [tokens, layers, top_k] to tokens [layers, experts]."""
     return np.stack(
         [np.bincount(layer.ravel(), minlength=experts) for layer in routed.swapaxes(0, 1)]
