@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from expert_actors.background import gently
+from expert_actors.background import run_at_low_priority
 from expert_actors.pinning import keeping_on_this_node, open_checkpoint, pool_has_ended
 from expert_actors.pool.state import PoolState
 from expert_actors.progress import Progress
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _THREADS = {"orders": 1, "pings": 1}
 _ORPHAN_CHECK_SECONDS = 5
 
-_order = ray.method(concurrency_group="orders")
+_control_call = ray.method(concurrency_group="orders")
 
 
 class ExpertActor:
@@ -53,17 +53,17 @@ class ExpertActor:
         return Heartbeat(work, busy_seconds, self._progress.read())
 
     @ray.method(concurrency_group="pings")
-    def abandon(self, ticket: str) -> None:
+    def abandon(self, load_id: str) -> None:
         """Cut a load short, so that a repair does not queue behind it."""
-        self._abandoned.add(ticket)
+        self._abandoned.add(load_id)
 
-    @_order
+    @_control_call
     def describe(self, actor_id: int) -> ActorInfo:
         """Where this process runs, which is known before it has started."""
         node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
         return ActorInfo(actor_id, os.getpid(), node_id, address, usable_cores(), total_memory())
 
-    @_order
+    @_control_call
     def prepare(self, urgent: bool) -> None:
         """The slow part of a start. It fetches the whole checkpoint, so that no repair has to."""
 
@@ -81,9 +81,9 @@ class ExpertActor:
                 )
                 warm_up(model.spec, self._backend, model.step_tokens)
 
-        work() if urgent else gently(work)
+        work() if urgent else run_at_low_priority(work)
 
-    @_order
+    @_control_call
     def join(self, info: ActorInfo, stores: Sequence[StoreAddress]) -> ActorInfo:
         """Open one of `stores` or a new one, start answering links, and complete `info`."""
         from expert_actors.links.shared_memory import listen
@@ -107,21 +107,21 @@ class ExpertActor:
             store_path=shard.store.address.path,
         )
 
-    @_order
-    def load(self, experts: ExpertMask, version: int, urgent: bool, ticket: str) -> None:
+    @_control_call
+    def load(self, experts: ExpertMask, version: int, urgent: bool, load_id: str) -> None:
         def is_abandoned() -> bool:
             self._progress.experts_read += 1  # the shard asks this once for each expert
-            return ticket in self._abandoned
+            return load_id in self._abandoned
 
         def work() -> None:
             self._shard.load(self._checkpoint, experts, version, is_abandoned)
 
         try:
-            work() if urgent else gently(work)
+            work() if urgent else run_at_low_priority(work)
         finally:
-            self._abandoned.discard(ticket)
+            self._abandoned.discard(load_id)
 
-    @_order
+    @_control_call
     def hold(self, experts: ExpertMask, threads: int) -> None:
         from moeray.kernels.choose import cpu_backend
 
@@ -130,9 +130,9 @@ class ExpertActor:
             self._shard.use(cpu_backend(self._model.precision, threads))
             self._threads = threads
 
-    @_order
+    @_control_call
     def keep_only(self, experts: ExpertMask, version: int) -> None:
-        gently(partial(self._shard.store.keep_only, experts.ravel(), version))
+        run_at_low_priority(partial(self._shard.store.keep_only, experts.ravel(), version))
 
     def run(self, request: bytes, stored: "Rows | None" = None) -> "Payload":
         """The far end of an object-store link."""

@@ -10,11 +10,11 @@ Result = TypeVar("Result")
 _NICENESS = 10  # about a tenth of a busy core, so that the work still ends under full load
 
 
-def gentle_threads(count: int) -> ThreadPoolExecutor:
+def low_priority_threads(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, initializer=os.nice, initargs=(_NICENESS,))
 
 
-def gently(work: Callable[[], Result]) -> Result:
+def run_at_low_priority(work: Callable[[], Result]) -> Result:
     """It gets a thread of its own, because a thread cannot take its priority back."""
-    with gentle_threads(1) as thread:
+    with low_priority_threads(1) as thread:
         return thread.submit(work).result()

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expert_actors.placement.measures import Loads
-from expert_actors.pool.reports import Report
+from expert_actors.pool.reports import RouterReport
 from expert_actors.table import ActorInfo, PoolTable
 from moeray.errors import InvalidRequest
 from moeray.results import ActorStatus, Load, Rebalance, RouterStatus, Status
@@ -25,7 +25,7 @@ class Pool(Reach, Protocol):
     """The expert pool, as the router uses it."""
 
     address: str  # of this router's node
-    other_routers: Report | None
+    other_routers: RouterReport | None
 
     def first_table(self) -> PoolTable: ...
     def shares_cores(self, actor: ActorInfo) -> bool: ...
@@ -82,11 +82,11 @@ class Admin:
     def load(self) -> Load:
         return self._total().load
 
-    def report(self) -> Report:
+    def report(self) -> RouterReport:
         """This router's own counts."""
         counts, scheduler = self.service.metrics, self.service.engine.scheduler
         queue = len(scheduler.running), len(scheduler.waiting), scheduler.pages.usage
-        return Report(
+        return RouterReport(
             (RouterStatus(os.getpid(), self.pool.address, *queue),),
             Load(self.metrics.expert_tokens.copy(), counts.prompt_total, counts.generation_total),
             {n: (load.rows, load.busy_seconds) for n, load in self.metrics.actors.items()},
@@ -110,13 +110,13 @@ class Admin:
             loads = loads.astype(np.float64)
         return await self.pool.rebalance(loads, dry_run)
 
-    def _total(self) -> Report:
+    def _total(self) -> RouterReport:
         others = self.pool.other_routers
         return self.report() + others if others else self.report()
 
-    def _actor(self, view: View, index: int, total: Report) -> ActorStatus:
+    def _actor(self, view: View, index: int, total: RouterReport) -> ActorStatus:
         peer, actor = view.peers[index], view.table.actors[index]
-        rows, busy_seconds = total.effort(actor.id)
+        rows, busy_seconds = total.actor_totals(actor.id)
         return ActorStatus(
             id=actor.id,
             pid=actor.pid,

@@ -1,1 +1,1 @@
-"""Which experts go where: pure functions from loads and holders to placements."""
+"""Which experts go where: pure functions from loads and stores to placements."""

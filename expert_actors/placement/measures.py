@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Placement = NDArray[np.bool_]  # [holders, layers, experts], so none can hold an expert twice
+Placement = NDArray[np.bool_]  # [stores, layers, experts], so none can hold an expert twice
 Loads = NDArray[np.float64]  # [layers, experts], tokens routed to each
 
 
@@ -19,26 +19,26 @@ class StoreCapacity:
     node: str = ""
 
 
-def has_room(holders: Sequence[StoreCapacity], experts: int, copies: int = 1) -> bool:
-    return sum(min(holder.slots, experts) for holder in holders) >= experts * copies
+def has_room(stores: Sequence[StoreCapacity], experts: int, copies: int = 1) -> bool:
+    return sum(min(store.slots, experts) for store in stores) >= experts * copies
 
 
-def load_shares(loads: Loads) -> Loads:
+def load_fractions(loads: Loads) -> Loads:
     """Each layer scaled to sum to 1. A layer without load counts as even."""
     known = np.where(loads.any(axis=1, keepdims=True), loads, 1.0)
     known /= known.max(axis=1, keepdims=True)
-    shares: Loads = known / known.sum(axis=1, keepdims=True)
-    return shares
+    fractions: Loads = known / known.sum(axis=1, keepdims=True)
+    return fractions
 
 
-def imbalance(loads: Loads, holders: Sequence[StoreCapacity], placement: Placement) -> float:
-    """The busiest holder's time over the ideal, averaged over the layers. 1 is perfect.
+def imbalance(loads: Loads, stores: Sequence[StoreCapacity], placement: Placement) -> float:
+    """The busiest store's time over the ideal, averaged over the layers. 1 is perfect.
 
     An expert's load is taken to split among its copies in proportion to their speed.
     """
-    speeds = np.array([holder.speed for holder in holders])
+    speeds = np.array([store.speed for store in stores])
     rates = np.einsum("h,hle->le", speeds / speeds.sum(), placement)
-    times = np.divide(load_shares(loads), rates, out=np.zeros_like(rates), where=rates > 0)
+    times = np.divide(load_fractions(loads), rates, out=np.zeros_like(rates), where=rates > 0)
     return float(np.einsum("le,hle->hl", times, placement).max(axis=0).mean())
 
 

@@ -15,7 +15,8 @@ from expert_actors.actor import remote_actor_class
 from expert_actors.failures import explain
 from expert_actors.nodes import devices_by_node, live_nodes
 from expert_actors.pool.futures import as_future
-from expert_actors.pool.hiring import Place, cpu_place, gpu_place, is_crowded, require_same_bits
+from expert_actors.pool.reservations import Reservation, is_crowded, reserve_cpu, reserve_gpu
+from expert_actors.pool.same_bits import require_same_bits
 from expert_actors.pool.state import PoolState
 from expert_actors.table import ActorInfo, Heartbeat, PoolSettings, State
 from moeray.checkpoint.served_model import ServedModel
@@ -23,15 +24,15 @@ from moeray.errors import MoerayError, StartupError
 
 logger = logging.getLogger(__name__)
 
-PULSE_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 _NAME_PREFIX = "expert-"
 _LATE_SECONDS = 1.0
 _DEAD_SECONDS = 10.0
 _DEAD_SECONDS_WHILE_STARTING = 60.0  # loading libraries holds the GIL, at a low priority
 _SHORT_LIFE_SECONDS = 10.0
 _LONGEST_BACK_OFF_SECONDS = 30.0
-_SHUN_SECONDS = 120.0
-_CHANCES = 3
+_AVOID_SECONDS = 120.0
+_START_ATTEMPTS = 3
 
 
 def back_off(failures: int) -> float:
@@ -43,7 +44,7 @@ def back_off(failures: int) -> float:
 class Actor:
     id: int
     handle: Any
-    place: Place
+    reservation: Reservation
     info: ActorInfo | None = None  # None until its process first answers
     replaces: int | None = None
     started_at: float = 0.0
@@ -51,7 +52,7 @@ class Actor:
     progress: int = 0  # as its last heartbeat gave it
     stall: float = 0.0  # seconds for which that has not changed
     load: asyncio.Future[None] | None = None  # its latest
-    verdict: str | None = None  # why the supervisor ends it
+    kill_reason: str | None = None  # why the supervisor ends it
     totals: tuple[int, float] | None = None  # its work and busy seconds
     task: asyncio.Task[None] | None = None
 
@@ -84,39 +85,39 @@ class Actor:
     def label(self) -> str:
         """Which actor it is and where, for the log."""
         if self.info is None:
-            return f"{self.id} (on node {self.place.node[:8]})"
+            return f"{self.id} (on node {self.reservation.node[:8]})"
         device = f", {self.info.device}" if self.has_started else ""
         return f"{self.id} (pid {self.info.pid} on {self.info.address}{device})"
 
 
 class ActorManager:
-    def __init__(self, model: ServedModel, settings: PoolSettings, ledger: PoolState) -> None:
+    def __init__(self, model: ServedModel, settings: PoolSettings, state: PoolState) -> None:
         self.actors: dict[int, Actor] = {}
-        self.setback = asyncio.Event()  # an actor has died or fallen silent
+        self.interrupted = asyncio.Event()  # an actor has died or fallen silent
         self.failure: MoerayError | None = None  # why the last start failed, until it is taken
         self._model = model
         self._settings = settings
-        self._ledger = ledger
+        self._state = state
         self._joining = asyncio.Lock()
-        self._shunned_until: dict[str, float] = {}
-        self._unfit: set[str] = set()  # nodes where the last start failed
+        self._avoided_until: dict[str, float] = {}
+        self._failed_nodes: set[str] = set()  # nodes where the last start failed
         self._short_lives = self._failed_starts = 0
         self._next_start = 0.0
         self._unreplaced: list[int] = []  # lost actors
-        self._has_no_place = False
+        self._has_no_device = False
 
     @property
     def wanted(self) -> int:
-        return self._ledger.wanted_actors
+        return self._state.wanted_actors
 
     def adopt(self) -> None:
         """Take over from an earlier supervisor. Those it had not finished starting are ended."""
         running = running_actors(self._settings.namespace)
-        self._ledger.actors = {n: info for n, info in self._ledger.actors.items() if n in running}
+        self._state.actors = {n: info for n, info in self._state.actors.items() if n in running}
         for number, handle in running.items():
-            self._ledger.next_id = max(self._ledger.next_id, number + 1)
-            if info := self._ledger.actors.get(number):
-                self._follow(Actor(number, handle, Place(info.node_id, info.gpu_rank), info))
+            self._state.next_id = max(self._state.next_id, number + 1)
+            if info := self._state.actors.get(number):
+                self._watch(Actor(number, handle, Reservation(info.node_id, info.gpu_rank), info))
             else:
                 ray.kill(handle)
 
@@ -145,151 +146,156 @@ class ActorManager:
         """Mark an actor that has started as one that is to leave, or to stay after all."""
         assert actor.info
         actor.info = replace(actor.info, state="draining" if draining else "ready")
-        if actor.id in self._ledger.actors:
-            self._ledger.actors[actor.id] = actor.info
+        if actor.id in self._state.actors:
+            self._state.actors[actor.id] = actor.info
 
-    def hire(self) -> None:
+    def start_missing(self) -> None:
         """Start the actors that are missing."""
         while len(self.staying()) < self.wanted:
             if time.monotonic() < self._next_start:
                 return
             try:
-                place = self._choose_place()
+                reservation = self._reserve()
             except StartupError as error:
-                if self._ledger.version and not self._has_no_place:
+                if self._state.version and not self._has_no_device:
                     logger.warning("An actor cannot be started: %s", error)
-                self.failure, self._has_no_place = error, True
+                self.failure, self._has_no_device = error, True
                 return
             # Ray may start actors in any order, and two small shares could spoil a GPU's large one.
-            unplaced = (a.place for a in self.actors.values() if a.info is None)
-            if any(p.node == place.node and p.gpu_share > place.gpu_share > 0 for p in unplaced):
+            unscheduled = (a.reservation for a in self.actors.values() if a.info is None)
+            if any(
+                p.node == reservation.node and p.num_gpus > reservation.num_gpus > 0
+                for p in unscheduled
+            ):
                 return
-            number, self._ledger.next_id = self._ledger.next_id, self._ledger.next_id + 1
+            number, self._state.next_id = self._state.next_id, self._state.next_id + 1
             actor_class = remote_actor_class().options(
                 name=f"{_NAME_PREFIX}{number}",
                 namespace=self._settings.namespace,
                 lifetime="detached",  # it must outlive this supervisor
                 num_cpus=0,  # actors take turns on the same cores as the router
-                num_gpus=place.gpu_share,
-                label_selector={"ray.io/node-id": place.node},
+                num_gpus=reservation.num_gpus,
+                label_selector={"ray.io/node-id": reservation.node},
                 enable_task_events=False,  # they would slow every object-store hop
             )
-            handle = actor_class.remote(self._model, place.gpu_share > 0, self._settings.namespace)
+            handle = actor_class.remote(
+                self._model, reservation.num_gpus > 0, self._settings.namespace
+            )
             replaces = self._unreplaced.pop(0) if self._unreplaced else None
-            self._follow(Actor(number, handle, place, replaces=replaces))
-        self._unreplaced, self._has_no_place = [], False
+            self._watch(Actor(number, handle, reservation, replaces=replaces))
+        self._unreplaced, self._has_no_device = [], False
 
-    def strike_off(self, actor: Actor) -> None:
+    def remove(self, actor: Actor) -> None:
         """Leave an actor out of the next table. Its process is the caller's to end."""
         del self.actors[actor.id]
-        self._ledger.actors.pop(actor.id, None)
+        self._state.actors.pop(actor.id, None)
         if actor.task and actor.task is not asyncio.current_task():
             actor.task.cancel()
 
-    def condemn(self, number: int, verdict: str) -> None:
+    def kill(self, number: int, kill_reason: str) -> None:
         """End an actor, which is then replaced like any that died."""
-        if (actor := self.actors.get(number)) and not actor.verdict:
-            actor.verdict = verdict
+        if (actor := self.actors.get(number)) and not actor.kill_reason:
+            actor.kill_reason = kill_reason
             ray.kill(actor.handle)
 
     def misplaced(self) -> ActorInfo | None:
         """An actor that shares its device, though another is emptier, as after a node joins."""
         for on_gpu in False, True:
             infos = [info for info in self.infos("ready") if (info.gpu_rank is not None) == on_gpu]
-            fit = (n for n in devices_by_node(on_gpu).items() if n[0] not in self._unfit)
-            devices = {node: count for node, count in fit if not self._shunned(node)}
+            fit = (n for n in devices_by_node(on_gpu).items() if n[0] not in self._failed_nodes)
+            devices = {node: count for node, count in fit if not self._avoided(node)}
             if is_crowded(locations := [info.location for info in infos], devices):
-                crowds = Counter(locations)
-                return max(infos, key=lambda s: (crowds[s.location], s.gpu_rank or 0, s.id))
+                counts = Counter(locations)
+                return max(infos, key=lambda s: (counts[s.location], s.gpu_rank or 0, s.id))
         return None
 
-    def _choose_place(self) -> Place:
-        staying, wanted = [actor.place for actor in self.staying()], self._ledger.cpu_actors
-        if wanted is None or sum(not place.gpu_share for place in staying) < wanted:
+    def _reserve(self) -> Reservation:
+        staying, wanted = [actor.reservation for actor in self.staying()], self._state.cpu_actors
+        if wanted is None or sum(not reservation.num_gpus for reservation in staying) < wanted:
             nodes = devices_by_node(gpus=False) or [ray.get_runtime_context().get_node_id()]
-            return cpu_place(nodes, staying, self._shunned)
-        taken = [actor.place for actor in self.actors.values()]
-        return gpu_place(devices_by_node(gpus=True), taken, self._shunned)
+            return reserve_cpu(nodes, staying, self._avoided)
+        taken = [actor.reservation for actor in self.actors.values()]
+        return reserve_gpu(devices_by_node(gpus=True), taken, self._avoided)
 
-    def _shunned(self, node: str) -> float:
+    def _avoided(self, node: str) -> float:
         """Until when it is tried last, because a start failed there or an actor fell silent."""
-        until = self._shunned_until.get(node, 0.0)
+        until = self._avoided_until.get(node, 0.0)
         return until if until > time.monotonic() else 0.0
 
-    def _follow(self, actor: Actor) -> None:
+    def _watch(self, actor: Actor) -> None:
         self.actors[actor.id] = actor
-        actor.task = asyncio.create_task(self._live(actor))
+        actor.task = asyncio.create_task(self._supervise(actor))
 
-    async def _live(self, actor: Actor) -> None:
+    async def _supervise(self, actor: Actor) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._take_pulse(actor))
+                tasks.create_task(self._heartbeat(actor))
                 if not actor.has_started:
                     await self._start(actor)
         except* (RayError, MoerayError) as group:
             (error, *_) = group.exceptions
-            if self._ledger.version:  # before that, the server's start fails with this error
+            if self._state.version:  # before that, the server's start fails with this error
                 logger.warning("Actor %s is lost: %s.", actor.label, _cause_of_loss(actor, error))
-            if not actor.has_started or not self._ledger.version:
+            if not actor.has_started or not self._state.version:
                 self._start_failed(actor, error)
             elif actor.silence:  # its node may be gone, which Ray takes longer to notice
-                self._shunned_until[actor.place.node] = time.monotonic() + _SHUN_SECONDS
+                self._avoided_until[actor.reservation.node] = time.monotonic() + _AVOID_SECONDS
         lived = time.monotonic() - actor.started_at if actor.has_started else 0.0
         self._short_lives = self._short_lives + 1 if lived < _SHORT_LIFE_SECONDS else 0
         self._next_start = time.monotonic() + back_off(self._short_lives)
         if actor in self.staying():
-            self._ledger.restarts += 1
+            self._state.restarts += 1
             self._unreplaced.append(actor.id)
-        self.strike_off(actor)
+        self.remove(actor)
         ray.kill(actor.handle)
-        self.setback.set()
+        self.interrupted.set()
 
     def _start_failed(self, actor: Actor, error: BaseException) -> None:
         """A process that merely died may have been unlucky, so it gets a few more chances."""
-        self._shunned_until[actor.place.node] = time.monotonic() + _SHUN_SECONDS
-        self._unfit.add(actor.place.node)
+        self._avoided_until[actor.reservation.node] = time.monotonic() + _AVOID_SECONDS
+        self._failed_nodes.add(actor.reservation.node)
         self._failed_starts += 1
-        chances = _CHANCES if self._ledger.version else 1
-        if isinstance(error, RayTaskError | StartupError) or self._failed_starts >= chances:
+        attempts = _START_ATTEMPTS if self._state.version else 1
+        if isinstance(error, RayTaskError | StartupError) or self._failed_starts >= attempts:
             self.failure = explain(error)
 
     async def _start(self, actor: Actor) -> None:
         info = await actor.handle.describe.remote(actor.id)
-        actor.info = info = replace(info, gpu_rank=actor.place.gpu_rank)
-        await actor.handle.prepare.remote(urgent=not self._ledger.version)
+        actor.info = info = replace(info, gpu_rank=actor.reservation.gpu_rank)
+        await actor.handle.prepare.remote(urgent=not self._state.version)
         async with self._joining:  # or two might each make their node's store
-            infos = self._ledger.actors.values()
+            infos = self._state.actors.values()
             stores = [s.store_address for s in infos if s.location == (info.node_id, "cpu")]
             shared = stores if self._settings.share_experts else []
             info = await actor.handle.join.remote(info, shared)
         if not self._settings.mixed_devices:
-            require_same_bits(info.kernels, [s.kernels for s in self._ledger.actors.values()])
-        actor.info = self._ledger.actors[actor.id] = info
-        self._unfit.discard(info.node_id)
+            require_same_bits(info.kernels, [s.kernels for s in self._state.actors.values()])
+        actor.info = self._state.actors[actor.id] = info
+        self._failed_nodes.discard(info.node_id)
         actor.started_at, actor.silence, self._failed_starts = time.monotonic(), 0.0, 0
         if actor.replaces is not None:
             logger.info("Actor %s replaces actor %d.", actor.label, actor.replaces)
 
-    async def _take_pulse(self, actor: Actor) -> None:
+    async def _heartbeat(self, actor: Actor) -> None:
         """Silence is counted in waits, so a pause of this process is not held against the actor."""
         ping = actor.handle.ping.options(max_task_retries=-1)  # a network error is only silence
         while True:
-            pulse = as_future(ping.remote())
-            while not (await asyncio.wait([pulse], timeout=PULSE_SECONDS))[0]:
+            reply = as_future(ping.remote())
+            while not (await asyncio.wait([reply], timeout=HEARTBEAT_SECONDS))[0]:
                 self._note_silence(actor)
-            self._note_heartbeat(actor, pulse.result())
-            await asyncio.sleep(PULSE_SECONDS)
+            self._note_heartbeat(actor, reply.result())
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def _note_silence(self, actor: Actor) -> None:
         before = actor.state
-        actor.silence += PULSE_SECONDS
+        actor.silence += HEARTBEAT_SECONDS
         if actor.state != before:
             logger.warning("Actor %s is late: silent for %g s.", actor.label, actor.silence)
-            self.setback.set()
+            self.interrupted.set()
         if not actor.has_started and actor.silence < _DEAD_SECONDS:
-            self._ledger.repair.note_activity()  # a process cannot answer as it loads libraries
+            self._state.repair.note_activity()  # a process cannot answer as it loads libraries
         if actor.silence >= (_DEAD_SECONDS if actor.has_started else _DEAD_SECONDS_WHILE_STARTING):
-            waits = actor.place.gpu_share and not actor.info
+            waits = actor.reservation.num_gpus and not actor.info
             hint = ", and other work on the cluster may hold its GPU" if waits else ""
             _give_up(actor, f"was silent for {actor.silence:g} s{hint}")
 
@@ -299,30 +305,32 @@ class ActorManager:
         actor.totals, actor.silence = (heartbeat.work, heartbeat.busy_seconds), 0.0
         if heartbeat.progress != actor.progress:
             actor.progress, actor.stall = heartbeat.progress, 0.0
-            self._ledger.repair.note_activity()
+            self._state.repair.note_activity()
             return
-        actor.stall += PULSE_SECONDS
-        if not actor.has_started and self._ledger.version:
+        actor.stall += HEARTBEAT_SECONDS
+        if not actor.has_started and self._state.version:
             # It may be waiting for a kernel that another actor of its node compiles.
             stall = min(
-                a.stall for a in self.in_state("starting") if a.place.node == actor.place.node
+                a.stall
+                for a in self.in_state("starting")
+                if a.reservation.node == actor.reservation.node
             )
             if stall >= max(_DEAD_SECONDS_WHILE_STARTING, self._settings.failover_timeout):
                 _give_up(actor, f"got no further with its start for {stall:g} s")
 
 
 def _give_up(actor: Actor, fault: str) -> NoReturn:
-    actor.verdict = actor.verdict or f"it {fault}"
+    actor.kill_reason = actor.kill_reason or f"it {fault}"
     raise MoerayError(f"Actor {actor.id} {fault}.")
 
 
 def _cause_of_loss(actor: Actor, error: BaseException) -> str:
-    if actor.verdict:
-        return actor.verdict
+    if actor.kill_reason:
+        return actor.kill_reason
     if isinstance(error, OutOfMemoryError):
         return "Ray ended it, because its node ran out of memory"
     if isinstance(error, RayActorError):
-        return "its process ended" if actor.place.node in live_nodes() else "its node is gone"
+        return "its process ended" if actor.reservation.node in live_nodes() else "its node is gone"
     reason = str(explain(error)).rstrip(".")
     return reason if actor.has_started else f"it could not start. {reason}"
 

@@ -9,13 +9,13 @@ from expert_actors.table import ActorInfo, Location, PoolSettings
 from moeray.checkpoint.served_model import ServedModel
 from moeray.machine import GIB
 
-_SHARE_OF_DEVICE = 0.8  # by default, what may be filled of a node's memory or of a GPU's
+_MEMORY_FRACTION = 0.8  # by default, what may be filled of a node's memory or of a GPU's
 _CPU_BESIDE_GPU = 0.02  # a guess at its speed, until that has been measured
 
 
 def gpu_budget(memory: int, gpu_memory_gib: float | None) -> int:
     """The most that weights and the KV cache take of a GPU that has `memory`."""
-    return int(min(gpu_memory_gib * GIB, memory) if gpu_memory_gib else _SHARE_OF_DEVICE * memory)
+    return int(min(gpu_memory_gib * GIB, memory) if gpu_memory_gib else _MEMORY_FRACTION * memory)
 
 
 @dataclass
@@ -25,11 +25,11 @@ class Capacity:
     routers: Mapping[str, str] = field(default_factory=dict)  # the device of each node's router
     withheld: Mapping[Location, int] = field(default_factory=dict)  # by actors that are left out
 
-    def holders(
+    def stores(
         self, actors: Collection[ActorInfo], speeds: Mapping[int, float] | None = None
     ) -> dict[str, StoreCapacity]:
         """One for each store, with the memory and the speed of all its actors."""
-        holders = {}
+        capacities = {}
         for store in dict.fromkeys(actor.store for actor in actors):
             sharers = [actor for actor in actors if actor.store == store]
             first = sharers[0]
@@ -39,13 +39,13 @@ class Capacity:
             is_slow = self.settings.cpu_actors is not None and not first.gpu_memory
             guess = _CPU_BESIDE_GPU if is_slow else 1.0
             speed = sum((speeds or {}).get(actor.id, guess) for actor in sharers)
-            holders[store] = StoreCapacity(slots, speed, first.node_id)
-        return holders
+            capacities[store] = StoreCapacity(slots, speed, first.node_id)
+        return capacities
 
     def copies(self, actors: Collection[ActorInfo], wanted: int) -> int:
         """How many stores, up to `wanted`, can have each expert. 0 if the model does not fit."""
-        holders, experts = list(self.holders(actors).values()), self.model.spec.experts.count
-        return sum(has_room(holders, experts, copies) for copies in range(1, wanted + 1))
+        capacities, experts = list(self.stores(actors).values()), self.model.spec.experts.count
+        return sum(has_room(capacities, experts, copies) for copies in range(1, wanted + 1))
 
     def shortfall(self, actors: Collection[ActorInfo], replicas: int) -> str | None:
         """Why `actors` cannot give every expert `replicas` actors, if they cannot."""
@@ -86,7 +86,7 @@ class Capacity:
         """For the `sharers` of one store, who are among the `neighbours` on its device."""
         first, limit = sharers[0], self.settings.actor_memory_gib
         if not first.gpu_memory:
-            each = limit * GIB if limit else _SHARE_OF_DEVICE * first.node_memory / len(neighbours)
+            each = limit * GIB if limit else _MEMORY_FRACTION * first.node_memory / len(neighbours)
             return self.model.slots(len(sharers) * each)
         room = gpu_budget(first.gpu_memory, self.settings.gpu_memory_gib)
         room -= self.settings.router_gpu_bytes * (first.location in self.routers.items())

@@ -12,7 +12,7 @@ def as_future(reference: Any) -> asyncio.Future[Any]:
     return future
 
 
-async def together(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
+async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
     """Like `asyncio.gather`, but the first failure cancels the rest."""
     try:
         async with asyncio.TaskGroup() as tasks:

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 
 from expert_actors.pool.actor_manager import Actor, ActorManager
 from expert_actors.pool.capacity import Capacity
-from expert_actors.pool.futures import together
+from expert_actors.pool.futures import gather_or_cancel
 from expert_actors.pool.loader import Loader
 from expert_actors.pool.publisher import TablePublisher
 from expert_actors.pool.state import PoolState
@@ -23,30 +23,30 @@ from moeray.machine import GIB
 
 _WAVE_LAYERS = 4  # a store has both its old and its new experts for this many layers at a time
 _REPAIR_WAVE_BYTES = 2 * GIB  # for a store; about the most that a setback makes it read twice
-_FAREWELL_SECONDS = 2.0
+_RETIRE_SECONDS = 2.0
 _LAST_HOP_SECONDS = 0.05  # for a hop that a router sent just before it took the new table
 
 
 class Mover:
-    def __init__(self, ledger: PoolState, roster: ActorManager, capacity: Capacity) -> None:
-        self.bulletin = TablePublisher()
+    def __init__(self, state: PoolState, manager: ActorManager, capacity: Capacity) -> None:
+        self.publisher = TablePublisher()
         self.problem: str | None = None
-        self.loader = Loader(ledger, roster, capacity.settings.failover_timeout)
-        self._ledger = ledger
-        self._roster = roster
+        self.loader = Loader(state, manager, capacity.settings.failover_timeout)
+        self._state = state
+        self._manager = manager
         self._capacity = capacity
         self.nothing: ExpertMask = np.zeros(capacity.model.spec.grid, np.bool_)
         # What each actor is known to serve, and on how many threads.
-        self._told = {n: (self.contents(info.store), 0) for n, info in ledger.actors.items()}
-        self._untidy = set(ledger.contents)  # stores that may have more than their contents
+        self._serving = {n: (self.contents(info.store), 0) for n, info in state.actors.items()}
+        self._unfreed = set(state.contents)  # stores that may have more than their contents
         self._published: object = None
 
     def contents(self, store: str) -> ExpertMask:
-        return self._ledger.contents.get(store, self.nothing)
+        return self._state.contents.get(store, self.nothing)
 
     def missing(self) -> ExpertMask:
         """The experts that no actor which answers has."""
-        present = [self.contents(info.store) for info in self._roster.infos("ready", "draining")]
+        present = [self.contents(info.store) for info in self._manager.infos("ready", "draining")]
         return np.asarray(~np.any([self.nothing, *present], axis=0))
 
     async def move(self, target: Mapping[str, ExpertMask], urgent: bool) -> None:
@@ -56,71 +56,79 @@ class Mover:
         size = self._urgent_wave_layers(changes) if urgent else _WAVE_LAYERS
         for start in range(0, len(layers), size):
             wave = np.isin(np.arange(len(self.nothing)), layers[start : start + size])[:, None]
-            step = {s: np.where(wave, experts, self.contents(s)) for s, experts in target.items()}
-            changed = {s for s, experts in step.items() if (experts != self.contents(s)).any()}
-            self._untidy |= changed
-            added = {store: step[store] & ~self.contents(store) for store in changed}
-            await together(self.loader.load(s, experts, urgent) for s, experts in added.items())
-            if self._ledger.version:
-                self._ledger.moves += sum(int(experts.sum()) for experts in added.values())
-            self._ledger.contents |= step
+            after_wave = {
+                s: np.where(wave, experts, self.contents(s)) for s, experts in target.items()
+            }
+            changed = {
+                s for s, experts in after_wave.items() if (experts != self.contents(s)).any()
+            }
+            self._unfreed |= changed
+            added = {store: after_wave[store] & ~self.contents(store) for store in changed}
+            await gather_or_cancel(
+                self.loader.load(s, experts, urgent) for s, experts in added.items()
+            )
+            if self._state.version:
+                self._state.moves += sum(int(experts.sum()) for experts in added.values())
+            self._state.contents |= after_wave
             self.problem = None
             await self.publish()
-            await self.tidy()
+            await self.free_unused()
 
     async def publish(self) -> None:
         """Have the actors serve what their stores have gained, and tell the routers what is new."""
-        stores = {info.store for info in self._ledger.actors.values()}
-        self._ledger.contents = {s: c for s, c in self._ledger.contents.items() if s in stores}
-        self._told = {n: told for n, told in self._told.items() if n in self._roster.actors}
-        self._ledger.repair.note_missing(int(self.missing().sum()))
-        free = [actor for actor in self._roster.answering() if not actor.is_loading]
-        await together(self._tell(actor, widen=True) for actor in free)
+        stores = {info.store for info in self._state.actors.values()}
+        self._state.contents = {s: c for s, c in self._state.contents.items() if s in stores}
+        self._serving = {
+            n: serving for n, serving in self._serving.items() if n in self._manager.actors
+        }
+        self._state.repair.note_missing(int(self.missing().sum()))
+        free = [actor for actor in self._manager.answering() if not actor.is_loading]
+        await gather_or_cancel(self._send_hold(actor, widen=True) for actor in free)
 
-        actors, infos = self._roster.for_table(), self._roster.infos("ready")
-        served = [self._served(self._roster.actors[actor.id]) for actor in actors]
+        actors, infos = self._manager.for_table(), self._manager.infos("ready")
+        served = [self._served(self._manager.actors[actor.id]) for actor in actors]
         placement = np.array(served, np.bool_).reshape(-1, *self.nothing.shape)
         if placement.any(axis=0).all():
             self.problem = None
-        ledger = self._ledger
-        counts = ledger.moves, ledger.rebalances, ledger.restarts
-        news = [(m.id, m.state) for m in actors], placement.tobytes(), counts, self.problem
-        if (news, ledger.wanted_actors) != self._published:
-            self._published = news, ledger.wanted_actors
-            ledger.version += 1
-            ledger.save()
+        state = self._state
+        counts = state.moves, state.rebalances, state.restarts
+        summary = [(m.id, m.state) for m in actors], placement.tobytes(), counts, self.problem
+        if (summary, state.wanted_actors) != self._published:
+            self._published = summary, state.wanted_actors
+            state.version += 1
+            state.save()
             facts = PoolFacts(
-                ledger.wanted_actors,
+                state.wanted_actors,
                 self._capacity.survives_actor_loss(infos),
                 self._capacity.survives_node_loss(infos),
                 *counts,
             )
-            self.bulletin.post(PoolTable(ledger.version, actors, placement, facts, self.problem))
+            self.publisher.publish(PoolTable(state.version, actors, placement, facts, self.problem))
 
-    async def tidy(self) -> None:
+    async def free_unused(self) -> None:
         """Free what stores no longer need. All of a store's actors must first have let go of it."""
-        for store in self._untidy - {info.store for info in self._roster.infos("late")}:
-            actors = self._roster.answering(store)
+        for store in self._unfreed - {info.store for info in self._manager.infos("late")}:
+            actors = self._manager.answering(store)
             if any(actor.is_loading for actor in actors):
                 continue  # an abandoned load has yet to stop, and it may hang
             if actors:
-                await self._let_routers_move_on()
-                await together(self._tell(actor, widen=False) for actor in actors)
-                self._ledger.version += 1  # past that of any load that was given up
-                self._ledger.save()
-                await actors[0].handle.keep_only.remote(self.contents(store), self._ledger.version)
-            self._untidy.discard(store)
+                await self._wait_for_routers()
+                await gather_or_cancel(self._send_hold(actor, widen=False) for actor in actors)
+                self._state.version += 1  # past that of any load that was given up
+                self._state.save()
+                await actors[0].handle.keep_only.remote(self.contents(store), self._state.version)
+            self._unfreed.discard(store)
 
-    async def dismiss(self, actors: list[Actor]) -> None:
+    async def retire(self, actors: list[Actor]) -> None:
         """End actors whose experts others have."""
         for actor in actors:
-            self._roster.strike_off(actor)
+            self._manager.remove(actor)
         try:
             await self.publish()
-            await self._let_routers_move_on()
+            await self._wait_for_routers()
             # `hold` returns after the hop in flight. Nobody takes these actors' pulse any more.
             with suppress(TimeoutError, RayError):
-                async with asyncio.timeout(_FAREWELL_SECONDS):
+                async with asyncio.timeout(_RETIRE_SECONDS):
                     await asyncio.gather(*(a.handle.hold.remote(self.nothing, 1) for a in actors))
         finally:
             for actor in actors:
@@ -128,29 +136,31 @@ class Mover:
 
     def _urgent_wave_layers(self, changes: list[ExpertMask]) -> int:
         """The first load is one wave, because routers begin with the first table."""
-        if not self._ledger.version:
+        if not self._state.version:
             return len(self.nothing)
         experts_in_a_layer = int(np.sum(changes, axis=2).max(initial=1))
         layer_bytes = experts_in_a_layer * self._capacity.model.expert_bytes
         return max(1, _REPAIR_WAVE_BYTES // layer_bytes)
 
     def _served(self, actor: Actor) -> ExpertMask:
-        if actor.state in ("starting", "late") or actor.id not in self._told:
+        if actor.state in ("starting", "late") or actor.id not in self._serving:
             return self.nothing
-        return self._told[actor.id][0] & self.contents(actor.store)
+        return self._serving[actor.id][0] & self.contents(actor.store)
 
-    async def _tell(self, actor: Actor, widen: bool) -> None:
+    async def _send_hold(self, actor: Actor, widen: bool) -> None:
         """Have it serve its store's contents, and with `widen` also whatever it serves now."""
         assert actor.info
-        neighbours = sum(other.place == actor.place for other in self._roster.answering())
+        neighbours = sum(
+            other.reservation == actor.reservation for other in self._manager.answering()
+        )
         threads = max(1, actor.info.cores // max(neighbours, 1))
-        old, old_threads = self._told.get(actor.id, (self.nothing, 0))
+        old, old_threads = self._serving.get(actor.id, (self.nothing, 0))
         new = self.contents(actor.store) | (old & widen)
         if not widen or threads != old_threads or (new != old).any():
-            self._told[actor.id] = old & new, 0  # all that is certain if this is cancelled
+            self._serving[actor.id] = old & new, 0  # all that is certain if this is cancelled
             await actor.handle.hold.remote(new, threads)
-            self._told[actor.id] = new, threads
+            self._serving[actor.id] = new, threads
 
-    async def _let_routers_move_on(self) -> None:
-        await self.bulletin.wait_until_read()
+    async def _wait_for_routers(self) -> None:
+        await self.publisher.wait_until_read()
         await asyncio.sleep(_LAST_HOP_SECONDS)

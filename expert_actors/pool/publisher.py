@@ -15,12 +15,12 @@ class TablePublisher:
     def __init__(self) -> None:
         self.table: PoolTable | None = None
         self._readers: dict[str, tuple[int, float]] = {}  # each one's version, and when it asked
-        self._posted = asyncio.Event()
+        self._changed = asyncio.Event()
 
-    def post(self, table: PoolTable) -> None:
+    def publish(self, table: PoolTable) -> None:
         self.table = table
-        self._posted.set()
-        self._posted = asyncio.Event()
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     async def read(self, router: str, version: int) -> PoolTable | None:
         """The table, as soon as it is newer than `version`. None if it is not within a second."""
@@ -29,7 +29,7 @@ class TablePublisher:
             in_repair = self.table and not self.table.placement.any(axis=0).all()
             seconds = _POLL_SECONDS_IN_REPAIR if in_repair else POLL_SECONDS
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._posted.wait(), seconds)
+                await asyncio.wait_for(self._changed.wait(), seconds)
         return self.table if self.table and self.table.version > version else None
 
     async def wait_until_read(self) -> None:

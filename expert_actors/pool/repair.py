@@ -28,7 +28,7 @@ class RepairProgress:
             self.count += 1
             self.is_under_way = True
 
-    def note_setback(self) -> None:
+    def note_interruption(self) -> None:
         """Several with no activity between them, as when a node's actors die, count as one."""
         self.wasted_attempts += self.is_under_way
         self.is_under_way = False

@@ -11,8 +11,8 @@ from expert_actors.nodes import live_nodes
 from expert_actors.pool.actor_manager import Actor, ActorManager
 from expert_actors.pool.autoscaler import DeviceRequest
 from expert_actors.pool.capacity import Capacity
-from expert_actors.pool.hiring import ACTORS_PER_GPU, no_gpu_left
 from expert_actors.pool.policy import autoscale
+from expert_actors.pool.reservations import ACTORS_PER_GPU, no_gpu_left
 from expert_actors.pool.state import PoolState
 from expert_actors.table import ActorInfo, PoolSettings
 from moeray.errors import Refused
@@ -25,11 +25,11 @@ class Scaler:
     """It only sets the size and marks those who leave. The supervisor makes the pool follow."""
 
     def __init__(
-        self, settings: PoolSettings, ledger: PoolState, roster: ActorManager, capacity: Capacity
+        self, settings: PoolSettings, state: PoolState, manager: ActorManager, capacity: Capacity
     ) -> None:
         self._settings = settings
-        self._ledger = ledger
-        self._roster = roster
+        self._state = state
+        self._manager = manager
         self._capacity = capacity
         self._request = DeviceRequest()
 
@@ -38,91 +38,91 @@ class Scaler:
         """Set the size. If the wait in here fails or is cancelled, the earlier size returns."""
         if shortfall := self._shortfall(wanted, leaving):
             raise Refused(shortfall)
-        ledger = self._ledger
-        before = ledger.wanted_actors, ledger.cpu_actors, ledger.has_asked
-        ledger.wanted_actors, self._roster.failure = wanted, None
-        self.send_away(leaving)
+        state = self._state
+        before = state.wanted_actors, state.cpu_actors, state.has_asked
+        state.wanted_actors, self._manager.failure = wanted, None
+        self.start_draining(leaving)
         self.ask_for_devices()
         try:
             yield
         except BaseException:
-            have_left = leaving and not any(actor.id in self._roster.actors for actor in leaving)
+            have_left = leaving and not any(actor.id in self._manager.actors for actor in leaving)
             if not have_left:
-                self._go_back(*before)
+                self._roll_back(*before)
             raise
 
-    def review(self, busy_shares: list[float]) -> None:
+    def review(self, utilizations: list[float]) -> None:
         """Add or remove one actor, if `--max-actors` is set and their busy time calls for it."""
-        settings, size = self._settings, self._ledger.wanted_actors
-        if not settings.max_actors or len(busy_shares) != size:
+        settings, size = self._settings, self._state.wanted_actors
+        if not settings.max_actors or len(utilizations) != size:
             return
-        wanted = autoscale(busy_shares, settings.min_actors or 1, settings.max_actors)
+        wanted = autoscale(utilizations, settings.min_actors or 1, settings.max_actors)
         leaving = self.surplus(wanted)
         if wanted == size or self._shortfall(wanted, leaving):
             return
         infos, fewer = self._infos_without([]), self._infos_without(leaving)
         if leaving and not settings.min_actors and not self._capacity.keeps_room(infos, fewer):
             return
-        self._ledger.wanted_actors = wanted
+        self._state.wanted_actors = wanted
         text = "Scaling from %d to %d actors, because they were busy %.0f%% of the time."
-        logger.info(text, size, wanted, 100 * sum(busy_shares) / size)
+        logger.info(text, size, wanted, 100 * sum(utilizations) / size)
 
     def ask_for_devices(self) -> None:
         """Machines cost money, so a pool that has never grown asks for none."""
-        ledger = self._ledger
-        wanted = ledger.wanted_actors
-        ledger.has_asked |= wanted > self._settings.expert_actors
-        if ledger.has_asked:
-            ledger.save()
-            cores = wanted if ledger.cpu_actors is None else ledger.cpu_actors
+        state = self._state
+        wanted = state.wanted_actors
+        state.has_asked |= wanted > self._settings.expert_actors
+        if state.has_asked:
+            state.save()
+            cores = wanted if state.cpu_actors is None else state.cpu_actors
             self._request.set(wanted - cores, cores)
 
     def surplus(self, wanted: int) -> list[Actor]:
         """Who would go: those that do not serve, or else the newest of the most crowded device."""
-        staying, leaving = self._roster.staying(), []
+        staying, leaving = self._manager.staying(), []
         while len(staying) > wanted:
             devices = {
                 actor: actor.info.location if actor.info and actor.has_started else None
                 for actor in staying
             }
-            crowds = Counter(devices.values())
-            on_gpus = [actor for actor in staying if actor.place.gpu_share]
+            counts = Counter(devices.values())
+            on_gpus = [actor for actor in staying if actor.reservation.num_gpus]
             on_cpus = [actor for actor in staying if actor not in on_gpus]
             candidates = on_gpus if len(on_gpus) > 1 else on_cpus or on_gpus  # keep one on a GPU
             leaving.append(
-                max(candidates, key=lambda a: (a.state != "ready", crowds[devices[a]], a.id))
+                max(candidates, key=lambda a: (a.state != "ready", counts[devices[a]], a.id))
             )
             staying.remove(leaving[-1])
         return leaving
 
-    def send_away(self, leaving: list[Actor]) -> None:
+    def start_draining(self, leaving: list[Actor]) -> None:
         for actor in leaving:
-            if self._ledger.cpu_actors and not actor.place.gpu_share:
-                self._ledger.cpu_actors -= actor in self._roster.staying()
+            if self._state.cpu_actors and not actor.reservation.num_gpus:
+                self._state.cpu_actors -= actor in self._manager.staying()
             if actor.has_started:
-                self._roster.set_draining(actor, True)
+                self._manager.set_draining(actor, True)
             else:
-                self._roster.strike_off(actor)
+                self._manager.remove(actor)
                 ray.kill(actor.handle)
 
-    def _go_back(self, wanted: int, cpu_actors: int | None, has_asked: bool) -> None:
-        ledger = self._ledger
-        if ledger.has_asked and not has_asked:
+    def _roll_back(self, wanted: int, cpu_actors: int | None, has_asked: bool) -> None:
+        state = self._state
+        if state.has_asked and not has_asked:
             self._request.withdraw()
-        ledger.wanted_actors, ledger.cpu_actors, ledger.has_asked = wanted, cpu_actors, has_asked
-        for actor in self._roster.in_state("draining", "late"):
-            self._roster.set_draining(actor, False)
-        ledger.settled.clear()
+        state.wanted_actors, state.cpu_actors, state.has_asked = wanted, cpu_actors, has_asked
+        for actor in self._manager.in_state("draining", "late"):
+            self._manager.set_draining(actor, False)
+        state.placed_for.clear()
         self.ask_for_devices()
 
     def _shortfall(self, wanted: int, leaving: list[Actor]) -> str | None:
         if wanted < (fewest := self._settings.min_actors or 0):
             return f"That would leave fewer than the {fewest} actors of --min-actors."
-        added = wanted - self._ledger.wanted_actors
+        added = wanted - self._state.wanted_actors
         nodes = live_nodes().values()
         if added * PROCESS_BYTES > len(nodes) * available_memory():  # taking each to be like this
             return f"Too little memory for {added} more actors' processes."
-        gpus, cpu_actors = int(sum(node.get("GPU", 0) for node in nodes)), self._ledger.cpu_actors
+        gpus, cpu_actors = int(sum(node.get("GPU", 0) for node in nodes)), self._state.cpu_actors
         if cpu_actors is not None and added > 0 and wanted > cpu_actors + ACTORS_PER_GPU * gpus:
             return no_gpu_left(gpus)
         infos = self._infos_without(leaving)
@@ -130,5 +130,5 @@ class Scaler:
 
     def _infos_without(self, leaving: list[Actor]) -> list[ActorInfo]:
         return [
-            a.info for a in self._roster.staying() if a.info and a.has_started and a not in leaving
+            a.info for a in self._manager.staying() if a.info and a.has_started and a not in leaving
         ]

@@ -22,7 +22,7 @@ class PoolState:
     has_asked: bool = False  # for devices, of the autoscaler
     actors: dict[int, ActorInfo] = field(default_factory=dict)  # the actors that have started
     contents: dict[str, ExpertMask] = field(default_factory=dict)  # what each store has loaded
-    settled: set[int] = field(default_factory=set)  # the actors that the placement was made for
+    placed_for: set[int] = field(default_factory=set)  # the actors that the placement was made for
     repair: RepairProgress = field(default_factory=RepairProgress)
     next_id: int = 0
     version: int = 0  # 0 until the pool first serves
@@ -41,7 +41,7 @@ class PoolState:
     @staticmethod
     def withdraw_request(namespace: str) -> None:
         """Let the autoscaler take back any machines that the pool asked for."""
-        if (ledger := PoolState.load(namespace)) and ledger.has_asked:
+        if (state := PoolState.load(namespace)) and state.has_asked:
             ask_for_devices()
 
     @staticmethod

@@ -43,8 +43,8 @@ def plan(
     """Plan a placement for some loads, without a server."""
     tokens = _read_loads(loads)
     layers, experts = tokens.shape
-    holders = [StoreCapacity(min(slots, experts))] * actors
-    if not has_room(holders, experts, replicas):
+    stores = [StoreCapacity(min(slots, experts))] * actors
+    if not has_room(stores, experts, replicas):
         raise InvalidRequest(
             f"{actors} actors with {slots} slots cannot hold {replicas} x {experts} experts."
         )
@@ -52,12 +52,12 @@ def plan(
     start = np.zeros((actors, layers, experts), np.bool_)
     if before is not None:
         start[: len(before)] = before[:actors]
-    after = planner.plan(tokens, holders, start, replicas)
+    after = planner.plan_placement(tokens, stores, start, replicas)
 
-    report: dict[str, Any] = {"imbalance": imbalance(tokens, holders, after)}
+    report: dict[str, Any] = {"imbalance": imbalance(tokens, stores, after)}
     report["moves"] = count_moves(start, after)
     if before is not None:
-        report["imbalance_before"] = imbalance(tokens, holders[:1] * len(before), before)
+        report["imbalance_before"] = imbalance(tokens, stores[:1] * len(before), before)
     ids = [[np.flatnonzero(held).tolist() for held in layer] for layer in after.swapaxes(0, 1)]
     if as_json:
         print(json.dumps(report | {"placement": ids}))

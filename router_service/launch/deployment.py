@@ -15,7 +15,7 @@ from ray.serve.context import _get_global_client
 
 from expert_actors.nodes import ON_HEAD
 from expert_actors.pinning import keeping_on_this_node, open_checkpoint
-from expert_actors.pool.hiring import ROUTER_GPU_SHARE
+from expert_actors.pool.reservations import ROUTER_GPU_FRACTION
 from moeray.machine import usable_cores
 from router_service.api.grpc_api import GrpcApi, is_worth_logging
 from router_service.planning.plan import Plan
@@ -83,7 +83,9 @@ def _limit_connections() -> None:
 
 def router_place(on_head: bool, on_gpu: bool) -> dict[str, Any]:
     """Ray's options. Unless it is `on_head`, a router may be on any node that Ray computes on."""
-    return (ON_HEAD if on_head else {"num_cpus": 0.001}) | {"num_gpus": ROUTER_GPU_SHARE * on_gpu}
+    return (ON_HEAD if on_head else {"num_cpus": 0.001}) | {
+        "num_gpus": ROUTER_GPU_FRACTION * on_gpu
+    }
 
 
 def build_application(

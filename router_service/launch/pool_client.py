@@ -18,7 +18,7 @@ from expert_actors.links.object_store import ObjectStoreLink
 from expert_actors.links.shared_memory import SharedMemoryLink
 from expert_actors.placement.measures import Loads
 from expert_actors.pool.lifetime import find_supervisor
-from expert_actors.pool.reports import Report
+from expert_actors.pool.reports import RouterReport
 from expert_actors.table import ActorInfo, PoolTable
 from moeray.kernels.interface import AnyBackend
 from moeray.results import Rebalance
@@ -36,7 +36,7 @@ class PoolClient:
 
     def __init__(self, plan: Plan, settings: Settings, backend: AnyBackend) -> None:
         self.address: str = ray.util.get_node_ip_address()
-        self.other_routers: Report | None = None
+        self.other_routers: RouterReport | None = None
         self._plan = plan
         self._settings = settings
         self._supervisor = find_supervisor(plan.pool)
@@ -53,7 +53,7 @@ class PoolClient:
         ray.get(self._noted)
         table: PoolTable | None = None
         while table is None:
-            table = ray.get(self._supervisor.exchange.remote(self._name, 0, None, {})).table
+            table = ray.get(self._supervisor.poll.remote(self._name, 0, None, {})).table
         return table
 
     async def follow(self, admin: Admin) -> None:
@@ -64,7 +64,7 @@ class PoolClient:
             stuck = {peer.info.id: str(peer.error) for peer in view.peers if peer.is_stuck}
             ours = self._name, view.table.version, admin.report(), stuck
             try:
-                news = await self._supervisor.exchange.remote(*ours)
+                reply = await self._supervisor.poll.remote(*ours)
             except (RayError, OSError) as error:
                 if is_answered:
                     logger.warning("The supervisor does not answer: %s", explain(error))
@@ -74,10 +74,10 @@ class PoolClient:
                     self._supervisor = await asyncio.to_thread(find_supervisor, self._plan.pool)
             else:
                 is_answered = True
-                admin.metrics.imbalance, self.other_routers = news.imbalance, news.other_routers
-                admin.routing_table.note_repair_progress(news.repair_progress)
-                if news.table:
-                    admin.routing_table.adopt(news.table)
+                admin.metrics.imbalance, self.other_routers = reply.imbalance, reply.other_routers
+                admin.routing_table.note_repair_progress(reply.repair_progress)
+                if reply.table:
+                    admin.routing_table.adopt(reply.table)
 
     def shares_cores(self, actor: ActorInfo) -> bool:
         on_gpu = self._plan.router_on_gpu or actor.gpu_memory

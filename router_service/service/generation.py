@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from numpy.typing import NDArray
 
-from expert_actors.background import gentle_threads
+from expert_actors.background import low_priority_threads
 from moeray.engine.engine import Engine
 from moeray.engine.sequence import Update
 from moeray.errors import InvalidRequest, MoerayError, Refused, Timeout, Unavailable
@@ -50,7 +50,9 @@ class Service:
     mixing: Mixing
     # Large prompts and grammars queue apart from the rest. All have a lower priority than streams.
     _workers: dict[Lane, ThreadPoolExecutor] = field(
-        default_factory=lambda: {lane: gentle_threads(count) for lane, count in _THREADS.items()}
+        default_factory=lambda: {
+            lane: low_priority_threads(count) for lane, count in _THREADS.items()
+        }
     )
 
     @property

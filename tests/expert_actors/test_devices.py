@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from expert_actors.placement.planner import plan
+from expert_actors.placement.planner import plan_placement
 from expert_actors.pool.capacity import Capacity
-from expert_actors.pool.hiring import (
-    ROUTER_GPU_SHARE,
-    gpu_place,
+from expert_actors.pool.reservations import (
+    ROUTER_GPU_FRACTION,
     is_crowded,
-    require_same_bits,
+    reserve_gpu,
 )
+from expert_actors.pool.same_bits import require_same_bits
 from expert_actors.table import ActorInfo
 from moeray.checkpoint.served_model import ServedModel
 from moeray.errors import StartupError
@@ -42,20 +42,22 @@ def actors_on(*devices):
 
 def test_shares_leave_ray_no_choice_but_to_spread_the_actors():
     gpus, taken = {"a": 2, "b": 1, "c": 0}, []
-    free = {node: [1 - ROUTER_GPU_SHARE] * count for node, count in gpus.items()}
-    crowds = Counter(dict.fromkeys([("a", 0), ("a", 1), ("b", 0)], 0))
+    free = {node: [1 - ROUTER_GPU_FRACTION] * count for node, count in gpus.items()}
+    counts = Counter(dict.fromkeys([("a", 0), ("a", 1), ("b", 0)], 0))
     for _ in range(24):
-        taken.append(place := gpu_place(gpus, taken, shunned=lambda node: 0))
+        taken.append(reservation := reserve_gpu(gpus, taken, avoided=lambda node: 0))
         _, gpu = min(
-            (left, n) for n, left in enumerate(free[place.node]) if left >= place.gpu_share
+            (left, n)
+            for n, left in enumerate(free[reservation.node])
+            if left >= reservation.num_gpus
         )
-        free[place.node][gpu] -= place.gpu_share
-        crowds[place.node, gpu] += 1
-        assert max(crowds.values()) - min(crowds.values()) <= 1
+        free[reservation.node][gpu] -= reservation.num_gpus
+        counts[reservation.node, gpu] += 1
+        assert max(counts.values()) - min(counts.values()) <= 1
     with pytest.raises(StartupError, match="No GPU is left"):
-        gpu_place(gpus, taken, shunned=lambda node: 0)
+        reserve_gpu(gpus, taken, avoided=lambda node: 0)
     lost = taken.pop(4)
-    assert gpu_place(gpus, taken, shunned=lambda node: 0) == lost
+    assert reserve_gpu(gpus, taken, avoided=lambda node: 0) == lost
 
 
 @pytest.mark.parametrize(
@@ -73,9 +75,9 @@ def test_a_gpus_actors_share_what_the_router_leaves(qwen):
         actors_on("gpu:0", "gpu:0", "gpu:1"),
     )
     assert (qwen.slots(14 * GIB), qwen.slots(20 * GIB)) == (33, 47)
-    assert [holder.slots for holder in capacity.holders(pool).values()] == [17, 16, 47]
+    assert [store.slots for store in capacity.stores(pool).values()] == [17, 16, 47]
     frozen = replace(capacity, withheld={("node", "gpu:0"): 7 * GIB})
-    assert [holder.slots for holder in frozen.holders(pool[1:]).values()] == [16, 47]
+    assert [store.slots for store in frozen.stores(pool[1:]).values()] == [16, 47]
 
 
 def test_experts_that_fit_by_bytes_but_not_by_slots_are_refused_before_a_download():
@@ -91,11 +93,11 @@ def test_a_mixed_pool_gives_its_gpu_the_hot_experts_and_its_cpu_the_rest(qwen):
     )
     assert "Add GPUs or --cpu-actors" in capacity.shortfall(pool[:1], 1)
     assert capacity.shortfall(pool, 1) is None
-    holders, placement = list(capacity.holders(pool).values()), np.zeros((2, 2, 128), bool)
+    capacities, placement = list(capacity.stores(pool).values()), np.zeros((2, 2, 128), bool)
     for seed in 0, 1:  # the second load finds the first one's experts in place
         loads = np.random.default_rng(seed).lognormal(0, 1, (2, 128))
-        placement = plan(loads, holders, placement)
-        ideal = np.sort(loads)[:, -holders[0].slots :].sum()
+        placement = plan_placement(loads, capacities, placement)
+        ideal = np.sort(loads)[:, -capacities[0].slots :].sum()
         assert (loads * placement[0]).sum() > 0.98 * ideal
         assert placement.any(axis=0).all()
 

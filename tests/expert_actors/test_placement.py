@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from expert_actors.placement.cover import cover
 from expert_actors.placement.measures import StoreCapacity, count_moves, has_room, imbalance
-from expert_actors.placement.planner import plan
+from expert_actors.placement.planner import plan_placement
 
 PROSE, CODE = (
     np.array(json.loads((Path(__file__).parent / f"loads/granite-{name}.json").read_text()), float)
@@ -21,58 +21,60 @@ HOLDERS = st.builds(
 )
 
 
-def nothing(holders, loads):
-    return np.zeros((len(holders), *loads.shape), bool)
+def nothing(stores, loads):
+    return np.zeros((len(stores), *loads.shape), bool)
 
 
 @st.composite
 def problems(draw):
-    holders = draw(st.lists(HOLDERS, min_size=1, max_size=7))
+    stores = draw(st.lists(HOLDERS, min_size=1, max_size=7))
     experts, copies = draw(st.integers(1, 12)), draw(st.integers(1, 3))
-    assume(has_room(holders, experts, copies))
+    assume(has_room(stores, experts, copies))
     random = np.random.default_rng(draw(st.integers(0, 999)))
     loads = random.lognormal(0, 2, (2, experts)) * (random.random((2, experts)) < 0.8)
-    return loads, holders, random.random((len(holders), 2, experts)) < draw(st.floats(0, 1)), copies
+    return loads, stores, random.random((len(stores), 2, experts)) < draw(st.floats(0, 1)), copies
 
 
-@pytest.mark.parametrize("place", [cover, pytest.param(plan, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("place", [cover, pytest.param(plan_placement, marks=pytest.mark.slow)])
 @given(problem=problems())
 def test_any_start_becomes_valid_and_then_stays(place, problem):
-    loads, holders, _, copies = problem
+    loads, stores, _, copies = problem
     placement = place(*problem)
     assert (placement.sum(axis=0) >= copies).all()
-    assert ([holder.slots for holder in holders] >= placement.sum(axis=2).T).all()
-    assert np.array_equal(place(loads, holders, placement, copies), placement)
+    assert ([store.slots for store in stores] >= placement.sum(axis=2).T).all()
+    assert np.array_equal(place(loads, stores, placement, copies), placement)
 
 
 @given(actors=st.integers(1, 20), layers=st.integers(1, 9), experts=st.integers(1, 40))
 def test_a_first_placement_gives_equal_shares(actors, layers, experts):
-    holders, loads = [StoreCapacity(experts)] * actors, np.zeros((layers, experts))
-    placement = cover(loads, holders, nothing(holders, loads), 1)
+    stores, loads = [StoreCapacity(experts)] * actors, np.zeros((layers, experts))
+    placement = cover(loads, stores, nothing(stores, loads), 1)
     assert (placement.sum(axis=0) == 1).all()
     assert np.ptp(placement.sum(axis=2)) <= 1
 
 
 def test_a_repair_loads_only_what_was_lost():
-    holders = [StoreCapacity(16)] * 4
-    before = cover(CODE, holders, nothing(holders, CODE), 1)
-    assert count_moves(before[1:], cover(CODE, holders[1:], before[1:], 1)) == before[0].sum()
+    stores = [StoreCapacity(16)] * 4
+    before = cover(CODE, stores, nothing(stores, CODE), 1)
+    assert count_moves(before[1:], cover(CODE, stores[1:], before[1:], 1)) == before[0].sum()
 
 
 def test_copies_move_apart_onto_different_nodes():
-    holders = [StoreCapacity(16, node=node) for node in "aabb"]
-    crowded = nothing(holders, CODE[:3])
+    stores = [StoreCapacity(16, node=node) for node in "aabb"]
+    crowded = nothing(stores, CODE[:3])
     crowded[:2, :, :16] = crowded[2:, :, 16:] = True
-    placement = plan(CODE[:3], holders, crowded, copies=2)
+    placement = plan_placement(CODE[:3], stores, crowded, copies=2)
     assert placement[:2].any(axis=0).all()
     assert placement[2:].any(axis=0).all()
 
 
 def test_a_slow_holder_gets_less():
-    holders, loads = [StoreCapacity(32, speed=1), StoreCapacity(32, speed=3)], np.ones((1, 32))
+    stores, loads = [StoreCapacity(32, speed=1), StoreCapacity(32, speed=3)], np.ones((1, 32))
     halves = np.array([[np.arange(32) < 16], [np.arange(32) >= 16]])
-    assert imbalance(loads, holders, halves) == pytest.approx(2)
-    assert imbalance(loads, holders, plan(loads, holders, halves)) == pytest.approx(1, abs=0.01)
+    assert imbalance(loads, stores, halves) == pytest.approx(2)
+    assert imbalance(loads, stores, plan_placement(loads, stores, halves)) == pytest.approx(
+        1, abs=0.01
+    )
 
 
 # DeepSeek's EPLB on the same loads: its imbalance for each, and the slots that it reloads between.
@@ -85,18 +87,18 @@ def test_a_slow_holder_gets_less():
 def test_balance_of_eplb_with_a_third_of_its_reloads(
     actors, slots, on_prose, on_code, reloaded, backwards
 ):
-    holders, stages = [StoreCapacity(slots)] * actors, [(PROSE, on_prose), (CODE, on_code)]
-    placements = [nothing(holders, PROSE)]
+    stores, stages = [StoreCapacity(slots)] * actors, [(PROSE, on_prose), (CODE, on_code)]
+    placements = [nothing(stores, PROSE)]
     for loads, eplb in reversed(stages) if backwards else stages:
-        placements.append(plan(loads, holders, placements[-1]))
-        assert imbalance(loads, holders, placements[-1]) <= max(eplb, 1.01)
+        placements.append(plan_placement(loads, stores, placements[-1]))
+        assert imbalance(loads, stores, placements[-1]) <= max(eplb, 1.01)
     assert count_moves(*placements[1:]) <= reloaded / 3 * actors * slots * len(PROSE)
 
 
 def test_256_experts_on_32_actors_follow_a_new_load():
-    holders, random = [StoreCapacity(9)] * 32, np.random.default_rng(0)
+    stores, random = [StoreCapacity(9)] * 32, np.random.default_rng(0)
     old, new = random.lognormal(0, 1, (2, 3, 256))
-    before = plan(old, holders, nothing(holders, old))
-    after = plan(new, holders, before)
-    assert imbalance(new, holders, after) < 1.05 < 2 < imbalance(new, holders, before)
+    before = plan_placement(old, stores, nothing(stores, old))
+    after = plan_placement(new, stores, before)
+    assert imbalance(new, stores, after) < 1.05 < 2 < imbalance(new, stores, before)
     assert count_moves(before, after) < before.sum() / 3

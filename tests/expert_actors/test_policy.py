@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from expert_actors.pool.capacity import Capacity
-from expert_actors.pool.policy import History, autoscale, is_worth_moving
+from expert_actors.pool.policy import LoadHistory, autoscale, is_worth_moving
 from expert_actors.table import ActorInfo
 from moeray.checkpoint.served_model import ServedModel
 from moeray.model.spec import Precision
@@ -68,7 +68,7 @@ def test_a_shortfall_names_its_cause():
 
 
 def test_a_few_tokens_say_nothing_about_the_load():
-    history = History(1, 4, now=0)
+    history = LoadHistory(1, 4, now=0)
     history.tokens += [30, 0, 0, 0]
     assert np.allclose(history.loads(), 0.25)
     history.tokens *= 100
@@ -76,22 +76,22 @@ def test_a_few_tokens_say_nothing_about_the_load():
 
 
 def test_speeds_and_busy_shares_follow_the_recent_past():
-    history = History(1, 4, now=0)
+    history = LoadHistory(1, 4, now=0)
     history.observe({0: (500, 5.0), 1: (0, 0.0), 2: (0, 0.0)})
     history.observe({0: (600, 6.0), 1: (95, 1.0), 2: (100, 4.0)})
-    history.fade(now=10)
+    history.decay(now=10)
     assert history.speeds() == {2: 0.25}
-    assert history.busy_shares(now=10) == [0.1, 0.1, 0.4]
+    assert history.utilizations(now=10) == [0.1, 0.1, 0.4]
     for now in range(20, 200, 10):
-        history.fade(now)
+        history.decay(now)
         history.observe({0: (600, 6.0), 1: (95, 1.0), 2: (100, 4.0)})
     assert history.speeds() == {2: 0.25}, "an actor that was relieved is still slow"
 
 
 def test_a_move_must_pay_for_itself():
-    assert is_worth_moving(1.5, 1.0, busiest_share=0.5, moved_bytes=GIB)
-    assert not is_worth_moving(1.04, 1.0, busiest_share=0.5, moved_bytes=1)
-    assert not is_worth_moving(1.5, 1.0, busiest_share=0.01, moved_bytes=GIB)
+    assert is_worth_moving(1.5, 1.0, max_utilization=0.5, moved_bytes=GIB)
+    assert not is_worth_moving(1.04, 1.0, max_utilization=0.5, moved_bytes=1)
+    assert not is_worth_moving(1.5, 1.0, max_utilization=0.01, moved_bytes=GIB)
 
 
 @pytest.mark.parametrize("demand", np.linspace(0, 4, 21))

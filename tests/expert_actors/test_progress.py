@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from expert_actors.pool.actor_manager import PULSE_SECONDS, Actor, ActorManager
-from expert_actors.pool.hiring import Place
 from expert_actors.pool.repair import RepairProgress
+from expert_actors.pool.reservations import Place
 from expert_actors.pool.state import PoolState
 from expert_actors.progress import Progress
 from expert_actors.table import Heartbeat

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from expert_actors.pool.hiring import require_same_bits
+from expert_actors.pool.same_bits import require_same_bits
 from moeray.errors import StartupError
 from moeray.kernels.cpu.backend import CpuBackend
 

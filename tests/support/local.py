@@ -65,13 +65,13 @@ class LocalPool:
         spec, actors = model.spec, settings.expert_actors or 2
         loads = np.zeros(spec.grid)
         nothing = np.zeros((actors, *loads.shape), bool)
-        holders = [StoreCapacity(spec.experts.count)] * actors
-        self._placement = cover(loads, holders, nothing, settings.expert_replicas)
+        capacities = [StoreCapacity(spec.experts.count)] * actors
+        self._placement = cover(loads, capacities, nothing, settings.expert_replicas)
         self._step_tokens = settings.step_tokens
         stores = None if new_backend().name.startswith("triton") else ()
-        self.shards = [Shard(spec, new_backend(), stores) for _ in holders]
+        self.shards = [Shard(spec, new_backend(), stores) for _ in capacities]
         self.probes = None
-        self.frozen = [threading.Event() for _ in holders]
+        self.frozen = [threading.Event() for _ in capacities]
         self.pinned = PinnedCheckpoint(model.version)
         for shard, experts in zip(self.shards, self._placement, strict=True):
             shard.load(self.pinned, experts, version=1)
