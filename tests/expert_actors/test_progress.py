@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from expert_actors.pool.actor_manager import PULSE_SECONDS, Actor, ActorManager
+from expert_actors.pool.actor_manager import HEARTBEAT_SECONDS, Actor, ActorManager
 from expert_actors.pool.repair import RepairProgress
-from expert_actors.pool.reservations import Place
+from expert_actors.pool.reservations import Reservation
 from expert_actors.pool.state import PoolState
 from expert_actors.progress import Progress
 from expert_actors.table import Heartbeat
@@ -68,7 +68,7 @@ def test_a_crash_loop_stops_counting_until_it_gets_further():
         for missing in 8, 6:
             repair.note_missing(missing)
         counted.append(counts(repair))
-        repair.note_setback()
+        repair.note_interruption()
     assert counted == [True] * 4 + [False] * 4
     repair.note_missing(5)
     assert counts(repair)
@@ -78,19 +78,19 @@ def test_the_loss_of_many_actors_at_once_is_no_crash_loop():
     repair = RepairProgress()
     for lost in range(1, 17):
         repair.note_missing(lost)
-        repair.note_setback()
+        repair.note_interruption()
     assert counts(repair)
 
 
 def test_a_start_is_given_up_only_when_none_on_its_node_moves():
-    roster = ActorManager(None, Settings().pool(0), PoolState("", 2, None, version=1))
-    compiling, waiting = (Actor(number, None, Place("node")) for number in range(2))
-    roster.actors = {0: compiling, 1: waiting}
+    manager = ActorManager(None, Settings().pool(0), PoolState("", 2, None, version=1))
+    compiling, waiting = (Actor(number, None, Reservation("node")) for number in range(2))
+    manager.actors = {0: compiling, 1: waiting}
 
     def beat(seconds, progress):
-        for pulse in range(int(seconds / PULSE_SECONDS)):
-            roster._note_heartbeat(compiling, Heartbeat(0, 0.0, progress(pulse)))
-            roster._note_heartbeat(waiting, Heartbeat(0, 0.0, 0))
+        for pulse in range(int(seconds / HEARTBEAT_SECONDS)):
+            manager._note_heartbeat(compiling, Heartbeat(0, 0.0, progress(pulse)))
+            manager._note_heartbeat(waiting, Heartbeat(0, 0.0, 0))
 
     beat(1000, lambda pulse: pulse)
     beat(59, lambda pulse: -1)
