@@ -52,8 +52,9 @@ lint: .venv/installed-dev
 	@$(BIN)/python cluster/monitoring/dashboard.py | diff $(DASHBOARD) - || \
 	  { echo "The dashboard is stale: run 'make dashboard'."; exit 1; }
 
-stubs: .venv/installed-dev  ## Regenerate moeray/v1 from the .proto files.
+stubs: .venv/installed-dev  ## Regenerate moeray/v1 and the clients' keywords from the .proto files.
 	$(PROTOC) --python_out=. --mypy_out=quiet:. --grpc_python_out=.
+	$(BIN)/python protos/client_options.py > moeray/client/options.py
 
 dashboard: .venv/installed-dev  ## Regenerate Grafana's dashboard.
 	$(BIN)/python cluster/monitoring/dashboard.py > $(DASHBOARD)

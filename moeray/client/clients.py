@@ -11,14 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from moeray.client import wire
-from moeray.client.options import (
-    ChatOptions,
-    Options,
-    Prompt,
-    building_request,
-    check_one_answer,
-    generation_request,
-)
+from moeray.client.options import ChatOptions, Options, Prompt
+from moeray.client.requests import MAX_INT32, build_message, building_request, check_one_answer
 from moeray.errors import InvalidRequest, from_grpc_status
 from moeray.results import Generation, LayerOutput, Load, Rebalance, Status
 from moeray.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
@@ -71,15 +65,15 @@ class _Connection:
         self._as_admin = {"timeout": timeout, "metadata": _bearer(admin_key, "MOERAY_ADMIN_KEY")}
 
     def _generate(self, prompts: Sequence[Prompt], options: Options) -> Any:
-        request = generation_request(pb.GenerateRequest, prompts, options)
+        request = build_message(pb.GenerateRequest, prompts, options)
         return self._inference.Generate(request, **self._as_user)
 
     def _stream(self, prompt: Prompt, options: Options) -> Any:
-        request = generation_request(pb.GenerateStreamRequest, [prompt], options)
+        request = build_message(pb.GenerateStreamRequest, [prompt], options)
         return self._inference.GenerateStream(request, **self._as_user)
 
     def _tokenize(self, prompt: Prompt, options: ChatOptions) -> Any:
-        request = generation_request(pb.TokenizeRequest, [prompt], options)
+        request = build_message(pb.TokenizeRequest, [prompt], options)
         return self._inference.Tokenize(request, **self._as_user)
 
     def _detokenize(self, token_ids: Sequence[int]) -> Any:
@@ -97,7 +91,7 @@ class _Connection:
         self, layer: int, hidden: ArrayLike, experts: ArrayLike, weights: ArrayLike
     ) -> Any:
         with building_request():
-            ids = np.asarray(experts).astype(np.int64, casting="safe").clip(-1, 2**31 - 1)
+            ids = np.asarray(experts).astype(np.int64, casting="safe").clip(-1, MAX_INT32)
             request = pb.RunExpertsRequest(
                 layer=layer,
                 hidden_states=wire.encode_tensor(np.asarray(hidden, np.float32)),

@@ -23,23 +23,23 @@ from moeray.text.detokenizer import Detokenizer
 from moeray.text.grammars import Grammars
 from moeray.text.output_processor import OutputProcessor
 from moeray.text.prompts import ReadPrompt, check_fit, check_ids, read_prompt
-from moeray.text.request import MAX_LOGPROBS, MAX_ROUTED, GenerationRequest
+from moeray.text.request import MAX_LOGPROBS, MAX_ROUTED, NEUTRAL_SAMPLING, GenerationRequest
 from moeray.text.tokenizer import Tokenizer
 from moeray.validation import describe
 
 Report = Callable[[int, Update | MoerayError], object]  # takes the answer's index first
-
-_NEUTRAL = {"temperature": None, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     given = read_json(path) if path.exists() else {}
     try:
-        request = GenerationRequest.model_validate({name: given.get(name) for name in _NEUTRAL})
+        request = GenerationRequest.model_validate(
+            {name: given.get(name) for name in NEUTRAL_SAMPLING}
+        )
     except ValidationError as error:
         raise StartupError(f"{path} is not valid: {describe(error)}") from None
-    return request.model_dump(include=set(_NEUTRAL), exclude_none=True)
+    return request.model_dump(include=set(NEUTRAL_SAMPLING), exclude_none=True)
 
 
 @dataclass(frozen=True)
@@ -118,9 +118,9 @@ class InputProcessor:
     def _sampler(
         self, request: GenerationRequest, prompt: ReadPrompt, index: int, matcher: Matcher | None
     ) -> Sampler:
-        given = request.model_dump(include=set(_NEUTRAL), exclude_none=True)
+        given = request.model_dump(include=set(NEUTRAL_SAMPLING), exclude_none=True)
         rule: Any = {
-            **_NEUTRAL,
+            **NEUTRAL_SAMPLING,
             "temperature": request.default_temperature,
             **self.defaults,
             **given,

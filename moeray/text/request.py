@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -16,7 +17,7 @@ from pydantic import (
 from pydantic_core import from_json, to_json
 
 from moeray.errors import InvalidRequest
-from moeray.text.json_text import without_half_characters
+from moeray.text.json_text import replace_lone_surrogate_escapes
 from moeray.validation import describe
 
 MAX_REQUEST_BYTES = 8 << 20
@@ -36,7 +37,7 @@ def _parse(value: Any) -> Any:
     """gRPC carries JSON as text, because protobuf's Struct loses the order of keys."""
     if isinstance(value, str):
         _check_schema_size(len(value))
-        return from_json(without_half_characters(value.encode()), allow_inf_nan=False)
+        return from_json(replace_lone_surrogate_escapes(value.encode()), allow_inf_nan=False)
     return value
 
 
@@ -61,17 +62,17 @@ TopCount = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
-class _Part(BaseModel):
+class _FrozenModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class MessageToolCall(_Part):
+class MessageToolCall(_FrozenModel):
     id: str = ""
     name: str
     arguments: str = "{}"
 
 
-class ChatMessage(_Part):
+class ChatMessage(_FrozenModel):
     role: str = Field(min_length=1)
     content: str = ""
     reasoning: str = ""
@@ -80,13 +81,13 @@ class ChatMessage(_Part):
     tool_call_id: str = ""
 
 
-class Tool(_Part):
+class Tool(_FrozenModel):
     name: str = Field(pattern=r"^[\w.:-]{1,128}$")
     description: str = ""
     parameters: JsonObject | None = None
 
 
-class Prompt(_Part):
+class Prompt(_FrozenModel):
     """Only one of the three is given."""
 
     text: str = ""
@@ -94,20 +95,28 @@ class Prompt(_Part):
     token_ids: list[int] = Field(default=[], max_length=MAX_VALUES, fail_fast=True)
 
 
-class GenerationRequest(Prompt):
-    """docs/api.md describes the fields. Where sampling is left unset, the model's default holds."""
+@dataclass(frozen=True)
+class _ModelDefault:
+    """Marks an option that, when it is unset, comes from the model's generation_config.json."""
 
-    more_prompts: list[Prompt] = Field(default=[], max_length=MAX_ANSWERS - 1, fail_fast=True)
+    neutral: float  # the value without an effect, for a model that names none
+
+
+class SamplingParams(_FrozenModel):
+    """How to choose tokens and when to stop: the fields of inference.proto's `Sampling`.
+
+    The HTTP routes and the lines of `moeray generate --input` take every field declared here.
+    """
+
     n: int = Field(default=1, ge=1, le=MAX_ANSWERS)
-    cache_salt: str = Field(default="", max_length=256)
-
     max_tokens: int | None = Field(default=None, ge=0)
-    temperature: float | None = Field(default=None, ge=0)
-    default_temperature: float = 0.0  # the protocol's, for a model that has no default
-    top_k: int | None = Field(default=None, ge=-1)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    temperature: Annotated[float | None, _ModelDefault(0.0)] = Field(default=None, ge=0)
+    top_k: Annotated[int | None, _ModelDefault(0)] = Field(default=None, ge=-1)
+    top_p: Annotated[float | None, _ModelDefault(1.0)] = Field(default=None, ge=0, le=1)
+    min_p: Annotated[float | None, _ModelDefault(0.0)] = Field(default=None, ge=0, le=1)
+    repetition_penalty: Annotated[float | None, _ModelDefault(1.0)] = Field(
+        default=None, ge=0.01, le=100
+    )
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
@@ -119,6 +128,23 @@ class GenerationRequest(Prompt):
     )
     stop_token_ids: list[int] = Field(default=[], max_length=MAX_BIASES, fail_fast=True)
     ignore_eos: bool = False
+
+
+# The options for which a model can have a default, each with its value that has no effect.
+NEUTRAL_SAMPLING: dict[str, float] = {
+    name: marker.neutral
+    for name, field in SamplingParams.model_fields.items()
+    for marker in field.metadata
+    if isinstance(marker, _ModelDefault)
+}
+
+
+class GenerationRequest(SamplingParams, Prompt):
+    """A validated request: its first prompt, and its options. docs/api.md describes them."""
+
+    more_prompts: list[Prompt] = Field(default=[], max_length=MAX_ANSWERS - 1, fail_fast=True)
+    cache_salt: str = Field(default="", max_length=256)
+    default_temperature: float = 0.0  # the protocol's, for a model that has no default
 
     json_schema: JsonObject | None = None
     regex: str | None = Field(default=None, max_length=1 << 14)

@@ -6,7 +6,8 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from moeray.client.options import Prompt, generation_request
+from moeray.client.options import Prompt
+from moeray.client.requests import build_message
 from moeray.errors import InvalidRequest
 from moeray.text.request import (
     MAX_ANSWERS,
@@ -33,7 +34,7 @@ def request_from_options(
     It goes by way of the protobuf message, so that conversions, limits and errors are the same.
     With `pb.TokenizeRequest` as `message_type`, it is the request of `Client.tokenize`.
     """
-    message = generation_request(message_type, prompts, options)
+    message = build_message(message_type, prompts, options)
     check_size(size=message.ByteSize())
     return request_from_message(message)
 

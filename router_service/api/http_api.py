@@ -20,12 +20,12 @@ from starlette.types import Receive, Scope, Send
 
 from moeray.errors import MoerayError, NotFound, Unavailable, presentable
 from moeray.results import Generation
-from moeray.text.json_text import without_half_characters
+from moeray.text.json_text import replace_lone_surrogate_escapes
 from moeray.text.request import GenerationRequest, check_size, validating
 from router_service.api.access import Access
 from router_service.api.encoding import encode_delta, encode_whole
 from router_service.api.middleware import LogRequests, RefuseWebPages
-from router_service.api.openai.body import Json, StreamOptions, Strict
+from router_service.api.openai.body import Json, StreamOptions, StrictModel
 from router_service.api.openai.chat import ChatBody
 from router_service.api.openai.completions import CompletionBody
 from router_service.api.openai.errors import error_body, error_response
@@ -42,14 +42,14 @@ from router_service.service.request_log import CLIENT_LEFT, RequestRecord
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
-class _TokenizeBody(Strict):
+class _TokenizeBody(StrictModel):
     unsupported = IN_TOKENIZE
 
     prompt: str | None = None  # or else it is a chat's body
     add_special_tokens: bool = True
 
 
-class _DetokenizeBody(Strict):
+class _DetokenizeBody(StrictModel):
     unsupported = IN_DETOKENIZE
 
     tokens: list[int] = Field(fail_fast=True)
@@ -181,7 +181,7 @@ async def _read_body(request: Request) -> bytes:
             check_size(len(body))
         check_size(values=sum(map(body.count, b",[{")))
         # A file that was saved on Windows, and is posted as it is, begins with that mark.
-        return without_half_characters(bytes(body).removeprefix(codecs.BOM_UTF8))
+        return replace_lone_surrogate_escapes(bytes(body).removeprefix(codecs.BOM_UTF8))
     finally:
         body.clear()  # or the traceback of an upload that was broken off would keep it
 

@@ -5,25 +5,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from moeray import InvalidRequest
-from moeray.client.options import Options, Prompt, without_half_characters
+from moeray.client.options import Options, Prompt
+from moeray.client.requests import replace_lone_surrogates
 from moeray.text.request import GenerationRequest, validating
 from router_service.api.openai.chat import ChatBody
 from router_service.api.openai.completions import CompletionBody
+from router_service.api.openai.unsupported import PENALTY_WINDOWS
 
 Json = dict[str, Any]
 
-# The Python client's options that HTTP spells otherwise.
-_CLIENT_OPTIONS = {
-    *("json_schema", "regex", "choices", "tool_name", "template_variables", "prompt_logprobs")
-}
+_HTTP_FIELDS = {*ChatBody.model_fields, *CompletionBody.model_fields}
+# The Python client's options that HTTP spells otherwise, such as json_schema.
+_CLIENT_OPTIONS = Options.__annotations__.keys() - _HTTP_FIELDS
 # Some servers have fields of these names, but in a file they are far likelier to be data.
 _ALWAYS_COLUMNS = {"model", "task", "reasoning", "thinking"}
-_FIELDS = {
-    *ChatBody.model_fields,
-    *CompletionBody.model_fields,
+_REQUEST_FIELDS = {
+    *_HTTP_FIELDS,
+    *_CLIENT_OPTIONS,
     *ChatBody.unsupported,
     *CompletionBody.unsupported,
-    *("return_routed_experts", "repeat_last_n", "last_n_tokens_size"),
+    *PENALTY_WINDOWS,
+    "return_routed_experts",
 } - _ALWAYS_COLUMNS
 _URLS = {"/v1/chat/completions": True, "/v1/completions": False}  # whether each is a chat
 
@@ -40,7 +42,7 @@ class Line:
     def parse(cls, text: str) -> "Line":
         try:
             text.encode()
-            content = without_half_characters(json.loads(text))
+            content = replace_lone_surrogates(json.loads(text))
         except UnicodeError:
             raise InvalidRequest("It is not UTF-8.") from None
         except (RecursionError, ValueError) as error:
@@ -54,8 +56,12 @@ class Line:
             content.pop("method", None)
             url, body = content.pop("url", None), content.pop("body")
             content |= body
-        fields = {name: v for name, v in content.items() if name in _FIELDS and v is not None}
-        return cls(fields, {name: v for name, v in content.items() if name not in _FIELDS}, url)
+        fields = {
+            name: v for name, v in content.items() if name in _REQUEST_FIELDS and v is not None
+        }
+        return cls(
+            fields, {name: v for name, v in content.items() if name not in _REQUEST_FIELDS}, url
+        )
 
     def request(self, chat: bool, defaults: Json) -> tuple[list[Prompt], Any]:
         """The prompts and options for the client. With `chat`, a text is a user's message."""

@@ -23,6 +23,16 @@ def test_importing_loads_nothing_heavy(module):
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 
 
+def test_the_client_needs_only_grpcio_protobuf_and_numpy():
+    script = (
+        "import sys, grpc, grpc.aio, numpy, google.protobuf; before = set(sys.modules); "
+        "from moeray import AsyncClient, Client; "
+        "print(*{name.partition('.')[0] for name in set(sys.modules) - before})"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert set(loaded) - sys.stdlib_module_names - {"google", "grpc", "numpy"} == {"moeray"}
+
+
 def test_no_server_is_reported_with_its_address(unserved):
     with pytest.raises(Unavailable, match=r"server at 127\.0\.0\.1:\d+ is unavailable"):
         unserved.generate("Hello")

@@ -11,7 +11,7 @@ from moeray.errors import InvalidRequest
 from moeray.text.chat import tool_calls
 from moeray.text.chat.escaping import ESCAPE, Escaper, control_tokens
 from moeray.text.chat.output_parser import ReasoningMarkers
-from moeray.text.json_text import without_half_characters
+from moeray.text.json_text import replace_lone_surrogate_escapes
 from moeray.text.request import ChatMessage, GenerationRequest, MessageToolCall, Tool
 
 Json = dict[str, Any]
@@ -152,7 +152,7 @@ def _message_json(message: ChatMessage) -> Json:
 
 def _arguments(call: MessageToolCall) -> Json:
     """As much of them as can be read. A call that was cut off must not end the whole chat."""
-    text = without_half_characters(call.arguments.encode())
+    text = replace_lone_surrogate_escapes(call.arguments.encode())
     with suppress(ValueError):
         if isinstance(arguments := from_json(text, allow_partial="trailing-strings"), dict):
             return arguments

@@ -6,16 +6,16 @@ from pydantic import AliasChoices, Field
 
 from moeray.errors import InvalidRequest
 from moeray.text.request import MAX_MESSAGES, MAX_TOOLS, GenerationRequest
-from router_service.api.openai.body import Body, Integer, Json, Strict
+from router_service.api.openai.body import Body, Integer, Json, StrictModel
 from router_service.api.openai.unsupported import IN_A_CHAT, IN_A_MESSAGE, IN_A_TOOL
 
 
-class _Part(Strict):
+class _Part(StrictModel):
     type: str
     text: str = ""
 
 
-class _Function(Strict):
+class _Function(StrictModel):
     unsupported = IN_A_TOOL
 
     name: str
@@ -24,7 +24,7 @@ class _Function(Strict):
     arguments: str | None = None  # in an earlier call
 
 
-class _Wrapped(Strict):
+class _Wrapped(StrictModel):
     """A tool, the choice of one, or a call of one."""
 
     unsupported = IN_A_TOOL
@@ -40,7 +40,7 @@ class _Wrapped(Strict):
 _Tools = Annotated[list[_Wrapped], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
-class _Message(Strict):
+class _Message(StrictModel):
     unsupported = IN_A_MESSAGE
 
     role: str
@@ -90,4 +90,4 @@ class ChatBody(Body):
             own |= {"tool_choice": "required", "tool_name": self.tool_choice.function.name}
         elif self.tool_choice:
             own["tool_choice"] = self.tool_choice
-        return self._request(own)
+        return self._to_request(own)

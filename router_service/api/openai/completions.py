@@ -41,4 +41,4 @@ class CompletionBody(Body):
             "logprobs": self.logprobs,
             "prompt_logprobs": self.logprobs if self.echo else None,
         }
-        return self._request(first | scores | {"more_prompts": more})
+        return self._to_request(first | scores | {"more_prompts": more})

@@ -92,3 +92,6 @@ IN_A_MESSAGE: Unsupported = {
     **_unless(False, names="partial prefix"),
 }
 IN_A_TOOL: Unsupported = _unless(False, names="defer_loading key_order")
+
+# llama.cpp's limits on how far back a penalty looks. They are refused only beside a penalty.
+PENALTY_WINDOWS = "repeat_last_n", "last_n_tokens_size"
