@@ -15,6 +15,7 @@ from moeray.machine import GIB, release_freed_memory
 from moeray.model.decoder import Decoder
 from moeray.model.moe import MoEBlock
 from moeray.model.overlap import Overlap
+from moeray.model.spec import ModelSpec
 from moeray.model.warm_up import Echo, warm_up, warm_up_mixer
 from moeray.model.weights import load_blocks, load_weights
 from moeray.text.grammars import Grammars
@@ -87,21 +88,21 @@ def _load_model(
     pinned.require()
     checkpoint = ServedCheckpoint(pinned)
     blocks = load_blocks(checkpoint, spec, backend)
-    weights = None if spec.saved_layer else load_weights(checkpoint, spec, backend)
+    weights = load_weights(checkpoint, spec, backend) if isinstance(spec, ModelSpec) else None
     checkpoint.confirm()
     mixer = MoEBlock(spec, blocks, backend, Echo(spec.experts.count), rows)
-    if weights is None:
+    if weights is None or not isinstance(spec, ModelSpec):
         warm_up_mixer(mixer, backend, rows)
         return mixer, None, None
     with pinned.metadata_folder() as folder:
-        input_processor = _new_preparer(plan, folder)
+        input_processor = _new_preparer(plan, spec, folder)
     decoder = Decoder(spec, weights, backend, mixer, plan.cache)
     warm_up(decoder, backend, rows)
     return mixer, decoder, input_processor
 
 
-def _new_preparer(plan: Plan, folder: Path) -> InputProcessor:
-    spec, tokenizer = plan.model.spec, Tokenizer(folder)
+def _new_preparer(plan: Plan, spec: ModelSpec, folder: Path) -> InputProcessor:
+    tokenizer = Tokenizer(folder)
     grammars, defaults = Grammars(tokenizer, spec.vocab_size), read_sampling_defaults(folder)
     sizes = spec.vocab_size, plan.cache.positions, len(spec.moe_layers) * spec.experts.top_k
     return InputProcessor(tokenizer, grammars, defaults, *sizes)
@@ -132,9 +133,9 @@ def _enough_tokens(plan: Plan) -> int | None:
 
 def _kept_pages(plan: Plan, settings: Settings) -> int:
     """A GPU's KV cache has its memory anyway. On the host, each page that is kept takes more."""
-    if not (settings.prefix_cache and plan.cache.pages):
+    spec, itemsize = plan.model.spec, plan.model.precision.itemsize
+    if not (settings.prefix_cache and isinstance(spec, ModelSpec)):
         return 0
     gib = settings.prefix_cache_gib or (math.inf if plan.router_on_gpu else 1)
-    spec, itemsize = plan.model.spec, plan.model.precision.itemsize
     page_bytes = cache_bytes(spec, itemsize, dict.fromkeys(spec.windows, 1))
     return int(min(gib * GIB / page_bytes, max(plan.cache.pages.values())))

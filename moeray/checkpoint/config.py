@@ -8,12 +8,12 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
+from moeray.checkpoint import saved_layer
 from moeray.checkpoint.families import FAMILIES, TWIN_KEYS
 from moeray.checkpoint.files import LAYER_TYPE, QUANTISATION_FILES, read_json, read_json_if_any
 from moeray.checkpoint.rope import merge_rope_scaling
-from moeray.checkpoint.saved_layer import read_layer_spec
 from moeray.errors import StartupError
-from moeray.model.spec import FP8_BLOCK, Format, ModelSpec
+from moeray.model.spec import FP8_BLOCK, Format, ModelSpec, SavedLayerSpec
 
 # What each method's settings must be, where they are given.
 _QUANTISATIONS: dict[Format, dict[str, list[Any]]] = {
@@ -23,11 +23,12 @@ _QUANTISATIONS: dict[Format, dict[str, list[Any]]] = {
 _OTHER_QUANTISATION_KEYS = "quantization", "compression_config"  # MLX's, and compressed-tensors'
 
 
-def read_spec(folder: Path) -> ModelSpec:
+def read_spec(folder: Path) -> ModelSpec | SavedLayerSpec:
     """Describe the model whose config.json is in `folder`."""
     settings = read_json(folder / "config.json")
     if (family := settings.get("model_type")) == LAYER_TYPE:
-        return read_layer_spec(folder)
+        _, layer_spec = saved_layer.read_config(folder)
+        return layer_spec
     if not isinstance(family, str) or family not in FAMILIES:
         has_experts = "expert" in json.dumps(settings)
         problem = "is not supported" if has_experts else "is dense: it has no experts to serve"

@@ -5,25 +5,25 @@ from functools import partial
 import torch
 
 from moeray.checkpoint.projections import Scope
-from moeray.checkpoint.saved_layer import read_network
+from moeray.checkpoint.saved_layer import read_saved_expert
 from moeray.checkpoint.tensors import Checkpoint
 from moeray.errors import StartupError
-from moeray.model.spec import MXFP4_BLOCK, ExpertSpec, ModelSpec
+from moeray.model.spec import MXFP4_BLOCK, ExpertSpec, MoESpec, SavedLayerSpec
 from moeray.quant.formats import ExpertWeights, Weight
 
 _BYTES = (torch.uint8,)
 
 
-def moe_block(layer: Scope) -> Scope:
+def mlp_scope(layer: Scope) -> Scope:
     older = "block_sparse_moe.gate.weight", "block_sparse_moe.router.layer.weight"
     return layer / ("block_sparse_moe" if any(name in layer for name in older) else "mlp")
 
 
-def read_expert(checkpoint: Checkpoint, spec: ModelSpec, layer: int, expert: int) -> ExpertWeights:
+def read_expert(checkpoint: Checkpoint, spec: MoESpec, layer: int, expert: int) -> ExpertWeights:
     """`layer` counts the layers that have experts."""
-    if spec.saved_layer:
-        return read_network(Scope(checkpoint, "experts."), spec.experts, expert)
-    block = moe_block(Scope(checkpoint, f"model.layers.{spec.moe_layers[layer]}."))
+    if isinstance(spec, SavedLayerSpec):
+        return read_saved_expert(Scope(checkpoint, "experts."), spec.experts, expert)
+    block = mlp_scope(Scope(checkpoint, f"model.layers.{spec.moe_layers[layer]}."))
     if "input_linear.weight" in block:
         weights = _stacked(
             block, spec.experts, expert, "input_linear.weight", "output_linear.weight"
@@ -33,7 +33,7 @@ def read_expert(checkpoint: Checkpoint, spec: ModelSpec, layer: int, expert: int
     elif "experts.gate_up_proj" in block:
         weights = _stacked(block / "experts", spec.experts, expert, "gate_up_proj", "down_proj")
     else:
-        weights = (block / f"experts.{expert}").feed_forward(spec.hidden, spec.experts.width)
+        weights = (block / f"experts.{expert}").mlp(spec.hidden, spec.experts.width)
     stored = "plain" if spec.experts.format == "int8" else spec.experts.format
     for weight in weights.projections:
         if weight.format != stored:

@@ -6,7 +6,7 @@ from typing import Any
 
 from moeray.checkpoint.rope import Config, max_positions, plain_rope, read_rope, yarn_temperature
 from moeray.errors import StartupError
-from moeray.model.spec import Activation, AttentionSpec, ExpertSpec, GateSpec, LatentSpec, ModelSpec
+from moeray.model.spec import Activation, AttentionSpec, ExpertSpec, GateSpec, MLASpec, ModelSpec
 
 
 def mimo_v2_flash(config: Config) -> ModelSpec:
@@ -117,7 +117,7 @@ def deepseek_v3(config: Config) -> ModelSpec:
         scale=(plain + rotated) ** -0.5 * yarn_temperature(config),
         bias=config.attention_bias,
         output_bias=config.attention_bias,
-        latent=LatentSpec(config.q_lora_rank, plain, config.v_head_dim, config.rope_interleave),
+        latent=MLASpec(config.q_lora_rank, plain, config.v_head_dim, config.rope_interleave),
     )
     return _deepseek(config, attention)
 

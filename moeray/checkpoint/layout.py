@@ -1,157 +1,184 @@
 """Knows under which names and shapes a checkpoint stores the router's part of a model."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from moeray.checkpoint.experts import moe_block, read_expert
+from moeray.checkpoint.experts import mlp_scope, read_expert
 from moeray.checkpoint.projections import Scope
-from moeray.checkpoint.saved_layer import read_network, shared_spec
+from moeray.checkpoint.saved_layer import read_saved_expert, shared_spec
 from moeray.checkpoint.tensors import Checkpoint
-from moeray.model.spec import AttentionSpec, LatentSpec, ModelSpec
+from moeray.model.spec import AttentionSpec, MLASpec, ModelSpec, MoESpec, SavedLayerSpec
 from moeray.quant.formats import ExpertWeights, Weight
 
 
 @dataclass(frozen=True)
 class OuterTensors:
-    """What comes before the first layer and after the last."""
+    """The tensors that come before the first layer and after the last."""
 
-    embedding: Tensor
+    embed_tokens: Tensor
     norm: Tensor
-    head: Weight
+    lm_head: Weight
 
 
 @dataclass(frozen=True)
-class HeadTensors:
-    """What makes the queries, keys and values of ordinary attention."""
+class AttentionTensors:
+    """The tensors of ordinary attention: multi-head, grouped-query or multi-query."""
 
-    qkv: tuple[Weight, Weight, Weight]
-    norms: tuple[Tensor, Tensor] | None  # of the queries and the keys
+    q_proj: Weight
+    k_proj: Weight
+    v_proj: Weight
+    q_norm: Tensor | None  # a layer has both norms or neither
+    k_norm: Tensor | None
+    sinks: Tensor | None
+    o_proj: Weight
 
 
 @dataclass(frozen=True)
-class LatentTensors:
-    """The same for latent attention."""
+class MLATensors:
+    """The tensors of multi-head latent attention."""
 
-    query_down: tuple[Weight, Tensor] | None  # and the norm after it
-    query: Weight  # each head's plain rows, then its rotated rows
-    key_down: Weight  # the latent's rows, then the rotated rows
-    latent_norm: Tensor
-    expansion: Weight  # each head's key rows, then its value rows
+    q_a_proj: Weight | None  # None without a `q_lora_rank`, and so is its norm
+    q_a_layernorm: Tensor | None
+    q_b_proj: Weight  # or else q_proj: each head's plain rows, then its rotated rows
+    kv_a_proj: Weight  # the latent's rows, then the rotated rows
+    kv_a_layernorm: Tensor
+    kv_b_proj: Weight  # each head's key rows, then its value rows
+    sinks: Tensor | None
+    o_proj: Weight
 
 
 @dataclass(frozen=True)
 class LayerTensors:
-    """A layer's attention, and its two norms."""
+    """The tensors of a layer's attention and its two norms."""
 
-    attention_norm: Tensor
-    heads: HeadTensors | LatentTensors
-    sinks: Tensor | None
-    output: Weight
-    gate_norm: Tensor
+    input_layernorm: Tensor
+    self_attn: AttentionTensors | MLATensors
+    post_attention_layernorm: Tensor
 
 
 @dataclass(frozen=True)
-class BlockTensors:
-    """What follows a layer's attention, but for the routed experts."""
+class MoETensors:
+    """The tensors of a MoE block, but for the routed experts."""
 
-    gate: Weight | None  # None in a dense layer
-    local: ExpertWeights | None  # the dense network, or the shared expert
-    shared_gate: Weight | None = None
+    gate: Weight
+    shared_expert: ExpertWeights | None
+    shared_expert_gate: Weight | None
 
 
 def read_outer(checkpoint: Checkpoint, spec: ModelSpec) -> OuterTensors:
     scope, shape = Scope(checkpoint, ""), (spec.vocab_size, spec.hidden)
-    embedding = scope.read("model.embed_tokens.weight", *shape)
-    # Like transformers, prefer a stored head even where the config ties it.
+    embed_tokens = scope.read("model.embed_tokens.weight", *shape)
+    # Like transformers, prefer a stored lm_head even where the config ties it.
     tied = spec.tie_word_embeddings and "lm_head.weight" not in scope
-    head = Weight(embedding) if tied else scope.projection("lm_head", *shape)
-    return OuterTensors(embedding, scope.read("model.norm.weight", spec.hidden), head)
+    lm_head = Weight(embed_tokens) if tied else scope.projection("lm_head", *shape)
+    return OuterTensors(embed_tokens, scope.read("model.norm.weight", spec.hidden), lm_head)
 
 
 def read_layer(checkpoint: Checkpoint, spec: ModelSpec, number: int) -> LayerTensors:
-    layer, hidden = Scope(checkpoint, f"model.layers.{number}."), spec.hidden
-    attention_norm = layer.read("input_layernorm.weight", hidden)
-    scope, attention = layer / "self_attn", spec.layers[number]
-    latent = attention.latent
-    output_inputs = attention.heads * (latent or attention).v_head_dim
-    sinks = scope.first_of("sinks", "attention_sink_bias")
-    return LayerTensors(
-        attention_norm=attention_norm,
-        heads=_read_latent(scope, attention, latent, hidden)
-        if latent
-        else _read_heads(scope, attention, hidden),
-        sinks=scope.read(sinks, attention.heads) if attention.sinks else None,
-        output=scope.projection("o_proj", hidden, output_inputs, attention.output_bias),
-        gate_norm=layer.read("post_attention_layernorm.weight", hidden),
-    )
+    layer, attention = _layer_scope(checkpoint, number), spec.layers[number]
+    input_layernorm = layer.read("input_layernorm.weight", spec.hidden)
+    self_attn: AttentionTensors | MLATensors
+    if attention.latent:
+        self_attn = _read_mla(layer / "self_attn", attention, attention.latent, spec.hidden)
+    else:
+        self_attn = _read_attention(layer / "self_attn", attention, spec.hidden)
+    post_attention_layernorm = layer.read("post_attention_layernorm.weight", spec.hidden)
+    return LayerTensors(input_layernorm, self_attn, post_attention_layernorm)
 
 
-def read_blocks(checkpoint: Checkpoint, spec: ModelSpec) -> Iterator[BlockTensors]:
-    """One for each layer."""
-    if spec.saved_layer:
-        yield _read_saved_block(Scope(checkpoint, ""), spec)
-    for number in range(len(spec.layers)):
-        block = moe_block(Scope(checkpoint, f"model.layers.{number}."))
-        if number not in spec.moe_layers:
-            yield BlockTensors(None, block.feed_forward(spec.hidden, spec.dense_width))
-            continue
-        shared = block / block.first_of("shared_experts", "shared_expert", suffix=".up_proj.weight")
-        yield BlockTensors(
-            _read_gate(block, spec),
-            shared.feed_forward(spec.hidden, spec.shared_width) if spec.shared_width else None,
-            block.projection("shared_expert_gate", 1, spec.hidden) if spec.shared_gate else None,
-        )
+def read_mlp(checkpoint: Checkpoint, spec: ModelSpec, number: int) -> ExpertWeights:
+    """Reads the dense MLP of a layer that is not among `spec.moe_layers`."""
+    return mlp_scope(_layer_scope(checkpoint, number)).mlp(spec.hidden, spec.dense_width)
 
 
-def verify(checkpoint: Checkpoint, spec: ModelSpec) -> None:
-    """Check, from the headers alone, that the checkpoint holds this model and nothing else."""
-    if not spec.saved_layer:
+def read_moe(checkpoint: Checkpoint, spec: MoESpec, number: int) -> MoETensors:
+    """Reads the MoE block of a layer. `number` is one of `spec.moe_layers`."""
+    if isinstance(spec, SavedLayerSpec):
+        return _read_saved_moe(Scope(checkpoint, ""), spec)
+    block = mlp_scope(_layer_scope(checkpoint, number))
+    gate, shared_expert, shared_expert_gate = _read_gate(block, spec), None, None
+    if spec.shared_width:
+        name = block.first_of("shared_experts", "shared_expert", suffix=".up_proj.weight")
+        shared_expert = (block / name).mlp(spec.hidden, spec.shared_width)
+    if spec.shared_gate:
+        shared_expert_gate = block.projection("shared_expert_gate", 1, spec.hidden)
+    return MoETensors(gate, shared_expert, shared_expert_gate)
+
+
+def verify(checkpoint: Checkpoint, spec: ModelSpec | SavedLayerSpec) -> None:
+    """Checks, from the headers alone, that the checkpoint holds this model and nothing else."""
+    if isinstance(spec, ModelSpec):
         read_outer(checkpoint, spec)
-    for number in range(len(spec.layers)):
-        read_layer(checkpoint, spec, number)
-    list(read_blocks(checkpoint, spec))
+        for number in range(spec.num_layers):
+            read_layer(checkpoint, spec, number)
+            if number not in spec.moe_layers:
+                read_mlp(checkpoint, spec, number)
+    for number in spec.moe_layers:
+        read_moe(checkpoint, spec, number)
     for layer in range(len(spec.moe_layers)):
         for expert in range(spec.experts.count):
             read_expert(checkpoint, spec, layer, expert)
-    # Layers that predict further tokens do not change the next one. Each has this projection.
+    # Multi-token prediction (MTP) layers do not change the next token. Each has an eh_proj.
     # RoPE's frequencies, which some checkpoints store, follow from the config.
     marks = (name for name in checkpoint.names if name.endswith(".eh_proj.weight"))
-    drafts = ("model.mtp.", *(mark.removesuffix("eh_proj.weight") for mark in marks))
-    checkpoint.refuse_unread(lambda name: name.startswith(drafts) or name.endswith(".inv_freq"))
+    mtp = ("model.mtp.", *(mark.removesuffix("eh_proj.weight") for mark in marks))
+    checkpoint.refuse_unread(lambda name: name.startswith(mtp) or name.endswith(".inv_freq"))
 
 
-def _read_heads(scope: Scope, spec: AttentionSpec, hidden: int) -> HeadTensors:
-    queries = scope.projection("q_proj", spec.heads * spec.head_dim, hidden, spec.bias)
-    norms = None
+def _layer_scope(checkpoint: Checkpoint, number: int) -> Scope:
+    return Scope(checkpoint, f"model.layers.{number}.")
+
+
+def _read_attention(scope: Scope, spec: AttentionSpec, hidden: int) -> AttentionTensors:
+    q_proj = scope.projection("q_proj", spec.heads * spec.head_dim, hidden, spec.bias)
+    q_norm = k_norm = None
     if spec.qk_norm:
         heads, kv_heads = (spec.heads, spec.kv_heads) if spec.qk_norm == "whole" else (1, 1)
-        norms = (
-            scope.read("q_norm.weight", heads * spec.head_dim),
-            scope.read("k_norm.weight", kv_heads * spec.head_dim),
-        )
-    return HeadTensors((queries, *scope.keys_and_values(spec, hidden)), norms)
-
-
-def _read_latent(
-    scope: Scope, spec: AttentionSpec, latent: LatentSpec, hidden: int
-) -> LatentTensors:
-    queries, query_down = spec.heads * (latent.plain_width + spec.rope.width), None
-    if rank := latent.query_rank:
-        norm = scope.read("q_a_layernorm.weight", rank)
-        query_down = scope.projection("q_a_proj", rank, hidden, spec.bias), norm
-    expanded = spec.heads * (latent.plain_width + latent.v_head_dim)
-    return LatentTensors(
-        query_down=query_down,
-        query=scope.projection("q_b_proj" if rank else "q_proj", queries, rank or hidden),
-        key_down=scope.projection("kv_a_proj_with_mqa", spec.head_dim, hidden, spec.bias),
-        latent_norm=scope.read("kv_a_layernorm.weight", spec.v_head_dim),
-        expansion=scope.projection("kv_b_proj", expanded, spec.v_head_dim),
+        q_norm = scope.read("q_norm.weight", heads * spec.head_dim)
+        k_norm = scope.read("k_norm.weight", kv_heads * spec.head_dim)
+    k_proj, v_proj = scope.keys_and_values(spec, hidden)
+    return AttentionTensors(
+        q_proj=q_proj,
+        k_proj=k_proj,
+        v_proj=v_proj,
+        q_norm=q_norm,
+        k_norm=k_norm,
+        sinks=_read_sinks(scope, spec),
+        o_proj=scope.projection("o_proj", hidden, spec.output_width, spec.output_bias),
     )
 
 
-def _read_gate(block: Scope, spec: ModelSpec) -> Weight:
+def _read_mla(scope: Scope, spec: AttentionSpec, mla: MLASpec, hidden: int) -> MLATensors:
+    queries = spec.heads * (mla.qk_nope_head_dim + spec.rope.width)
+    if rank := mla.q_lora_rank:
+        q_a_layernorm = scope.read("q_a_layernorm.weight", rank)
+        q_a_proj = scope.projection("q_a_proj", rank, hidden, spec.bias)
+        q_b_proj = scope.projection("q_b_proj", queries, rank)
+    else:
+        q_a_proj, q_a_layernorm = None, None
+        q_b_proj = scope.projection("q_proj", queries, hidden)
+    kv_lora_rank = spec.v_head_dim
+    expanded = spec.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
+    return MLATensors(
+        q_a_proj=q_a_proj,
+        q_a_layernorm=q_a_layernorm,
+        q_b_proj=q_b_proj,
+        kv_a_proj=scope.projection("kv_a_proj_with_mqa", spec.head_dim, hidden, spec.bias),
+        kv_a_layernorm=scope.read("kv_a_layernorm.weight", kv_lora_rank),
+        kv_b_proj=scope.projection("kv_b_proj", expanded, kv_lora_rank),
+        sinks=_read_sinks(scope, spec),
+        o_proj=scope.projection("o_proj", hidden, spec.heads * mla.v_head_dim, spec.output_bias),
+    )
+
+
+def _read_sinks(scope: Scope, spec: AttentionSpec) -> Tensor | None:
+    if not spec.sinks:
+        return None
+    return scope.read(scope.first_of("sinks", "attention_sink_bias"), spec.heads)
+
+
+def _read_gate(block: Scope, spec: MoESpec) -> Weight:
     name = block.first_of("gate", "router", "router.layer", suffix=".weight")
     biases = {"logits": "bias", "choice": "e_score_correction_bias"}
     count, kind = spec.experts.count, spec.gate.bias
@@ -159,9 +186,11 @@ def _read_gate(block: Scope, spec: ModelSpec) -> Weight:
     return Weight(block.read(f"{name}.weight", count, spec.hidden), bias=bias)
 
 
-def _read_saved_block(scope: Scope, spec: ModelSpec) -> BlockTensors:
-    count, shared = spec.experts.count, None
+def _read_saved_moe(scope: Scope, spec: SavedLayerSpec) -> MoETensors:
+    count, shared_expert = spec.experts.count, None
     bias = scope.read("choice_bias", count) if spec.gate.bias else None
     if spec.shared_width:
-        shared = read_network(scope / "shared", shared_spec(spec.experts, spec.shared_width), 0)
-    return BlockTensors(Weight(scope.read("gate.weight", count, spec.hidden), bias=bias), shared)
+        shared = shared_spec(spec.experts, spec.shared_width)
+        shared_expert = read_saved_expert(scope / "shared", shared, 0)
+    gate = Weight(scope.read("gate.weight", count, spec.hidden), bias=bias)
+    return MoETensors(gate, shared_expert, shared_expert_gate=None)

@@ -53,7 +53,7 @@ class Scope:
             offsets,
         )
 
-    def feed_forward(self, hidden: int, width: int) -> ExpertWeights:
+    def mlp(self, hidden: int, width: int) -> ExpertWeights:
         names = ("w1", "w3", "w2") if "w1.weight" in self else ("gate_proj", "up_proj", "down_proj")
         shapes = (width, hidden), (width, hidden), (hidden, width)
         return ExpertWeights(*(self.projection(n, *s) for n, s in zip(names, shapes, strict=True)))

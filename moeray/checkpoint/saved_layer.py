@@ -33,8 +33,7 @@ from moeray.model.spec import (
     DType,
     ExpertSpec,
     GateSpec,
-    ModelSpec,
-    SavedLayer,
+    SavedLayerSpec,
 )
 from moeray.quant.formats import ExpertWeights, Weight
 from moeray.validation import describe
@@ -114,7 +113,7 @@ def write(folder: Path, config: LayerConfig, tensors: dict[str, Tensor], dtype: 
             (folder / previous).unlink()
 
 
-def read_config(folder: Path) -> tuple[LayerConfig, SavedLayer]:
+def read_config(folder: Path) -> tuple[LayerConfig, SavedLayerSpec]:
     settings: dict[str, Any] = read_json(path := folder / "config.json")
     if settings.get("model_type") != LAYER_TYPE:
         raise StartupError(f"{folder} does not hold a layer that moeray.nn.MoE saved.")
@@ -126,26 +125,18 @@ def read_config(folder: Path) -> tuple[LayerConfig, SavedLayer]:
         stored = _Stored.model_validate(settings)
     except ValidationError as error:
         raise StartupError(f"{path} is not valid: {describe(error)}") from None
-    return stored.layer, SavedLayer(stored.weights, stored.dtype)
-
-
-def read_layer_spec(folder: Path) -> ModelSpec:
-    config, saved = read_config(folder)
-    return ModelSpec(
-        vocab_size=0,
+    config = stored.layer
+    return config, SavedLayerSpec(
         hidden=config.hidden_size,
-        max_positions=0,
-        layers=(),
-        moe_layers=(0,),
         experts=config.experts,
-        norm_epsilon=0.0,
         gate=config.gate,
         shared_width=config.shared_experts * config.expert_size,
-        saved_layer=saved,
+        file=stored.weights,
+        dtype=stored.dtype,
     )
 
 
-def read_network(scope: Scope, spec: ExpertSpec, index: int) -> ExpertWeights:
+def read_saved_expert(scope: Scope, spec: ExpertSpec, index: int) -> ExpertWeights:
     rows = (1 + spec.activation.gated) * spec.width
     up = scope.read("up", spec.count, rows, spec.hidden, expert=index)
     down = scope.read("down", spec.count, spec.hidden, spec.width, expert=index)

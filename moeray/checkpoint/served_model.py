@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from moeray.checkpoint.files import ModelFiles
 from moeray.checkpoint.version import CheckpointVersion
-from moeray.model.spec import ModelSpec, Precision
+from moeray.model.spec import ModelSpec, Precision, SavedLayerSpec
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class ServedModel:
     """Everything that the router and the actors must agree on."""
 
     files: ModelFiles
-    spec: ModelSpec
+    spec: ModelSpec | SavedLayerSpec
     precision: Precision
     step_tokens: int = 1  # the most in a hop
     version: CheckpointVersion | None = None  # None until a plan has the weights at hand
@@ -29,7 +29,7 @@ class ServedModel:
     @property
     def router_bytes(self) -> int:
         spec, itemsize = self.spec, self.precision.itemsize
-        embedding = spec.vocab_size * spec.hidden
+        embedding = spec.embedding_parameters if isinstance(spec, ModelSpec) else 0
         matrices = (spec.router_parameters - embedding) * (1 if self.precision.int8 else itemsize)
         return matrices + embedding * itemsize
 

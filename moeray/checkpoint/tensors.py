@@ -13,7 +13,7 @@ from torch import Tensor
 from moeray.checkpoint.files import ModelFiles, read_index, sole_file
 from moeray.checkpoint.pinned import PinnedCheckpoint
 from moeray.errors import StartupError
-from moeray.model.spec import SavedLayer
+from moeray.model.spec import SavedLayerSpec
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 _HEADER_TYPES = {
@@ -36,7 +36,7 @@ class Checkpoint:
         self._get = get
 
     @staticmethod
-    def open(folder: Path, saved: SavedLayer | None = None) -> "Checkpoint":
+    def open(folder: Path, saved: SavedLayerSpec | None = None) -> "Checkpoint":
         """Whatever `folder` has now. `saved` keeps it from a later save."""
         sole = saved.file if saved else sole_file(folder)
         return Checkpoint(

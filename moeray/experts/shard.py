@@ -22,7 +22,7 @@ from moeray.kernels.grouping import work_of
 from moeray.kernels.interface import AnyBackend, Groups, Rows, warm_up_sizes
 from moeray.kernels.slots import PlainSlots
 from moeray.machine import release_freed_memory
-from moeray.model.spec import ModelSpec
+from moeray.model.spec import MoESpec
 
 _NOTHING: tuple[frozenset[int], object] = frozenset(), None
 
@@ -31,7 +31,7 @@ class Shard:
     """Loads experts into a store, and runs those that it has been told are there."""
 
     def __init__(
-        self, spec: ModelSpec, backend: AnyBackend, stores: Sequence[StoreAddress] | None = ()
+        self, spec: MoESpec, backend: AnyBackend, stores: Sequence[StoreAddress] | None = ()
     ) -> None:
         """It joins one of the host's `stores` or makes one. With None it uses its device."""
         self.spec = spec
@@ -111,7 +111,7 @@ class Shard:
         return self.store.slot(layer * self.spec.experts.count + expert)
 
 
-def warm_up(spec: ModelSpec, backend: AnyBackend, step_tokens: int) -> None:
+def warm_up(spec: MoESpec, backend: AnyBackend, step_tokens: int) -> None:
     """Compile an actor's kernels, or read them from disk, before any hop has to wait for that."""
     experts, plain = spec.experts, PlainSlots(spec.experts, backend.dtype)
     slot = backend.device.empty(backend.expert_bytes(experts), dtype=torch.uint8).zero_()

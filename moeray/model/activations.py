@@ -8,11 +8,11 @@ from torch import Tensor
 
 from moeray.kernels.devices import Device
 from moeray.kernels.interface import Indices
-from moeray.model.spec import ModelSpec
+from moeray.model.spec import MoESpec
 
 
 class Workspace:
-    def __init__(self, spec: ModelSpec, device: Device, max_rows: int) -> None:
+    def __init__(self, spec: MoESpec, device: Device, max_rows: int) -> None:
         self.spec = spec
         self.routing: Indices = np.empty(
             (len(spec.moe_layers), max_rows, spec.experts.top_k), np.int32

@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from moeray.checkpoint.layout import HeadTensors
+from moeray.checkpoint.layout import AttentionTensors
 from moeray.kernels.interface import AnyBackend, SpanNorm
 from moeray.model.activations import Activations
 from moeray.model.spec import AttentionSpec
@@ -16,14 +16,14 @@ Matrix = object  # in the back end's own layout
 
 class Attention:
     def __init__(
-        self, tensors: HeadTensors, spec: AttentionSpec, epsilon: float, backend: AnyBackend
+        self, tensors: AttentionTensors, spec: AttentionSpec, epsilon: float, backend: AnyBackend
     ) -> None:
         self._backend = backend
-        self._qkv = pack_together(backend, *tensors.qkv)
+        self._qkv = pack_together(backend, tensors.q_proj, tensors.k_proj, tensors.v_proj)
         self._norm = None
-        if tensors.norms:
+        if tensors.q_norm is not None and tensors.k_norm is not None:
             queries, keys = (spec.heads, spec.kv_heads) if spec.qk_norm == "head" else (1, 1)
-            weights = [tensors.norms[0]] * queries + [tensors.norms[1]] * keys
+            weights = [tensors.q_norm] * queries + [tensors.k_norm] * keys
             self._norm = span_norm(backend, weights, epsilon)
 
     def project(self, buffers: Activations, qkv: Tensor) -> None:

@@ -7,7 +7,7 @@ K, and V is applied after the weighted sum of latents. Only c and the rotated ke
 import torch
 from torch import Tensor
 
-from moeray.checkpoint.layout import LatentTensors
+from moeray.checkpoint.layout import MLATensors
 from moeray.kernels.interface import AnyBackend
 from moeray.model.activations import Activations
 from moeray.model.attention import pack_together, span_norm
@@ -15,19 +15,19 @@ from moeray.model.spec import AttentionSpec
 
 
 class MLAAttention:
-    def __init__(self, tensors: LatentTensors, spec: AttentionSpec, backend: AnyBackend) -> None:
+    def __init__(self, tensors: MLATensors, spec: AttentionSpec, backend: AnyBackend) -> None:
         latent = spec.latent
         assert latent
-        rank, plain, rotated = spec.v_head_dim, latent.plain_width, spec.rope.width
+        rank, plain, rotated = spec.v_head_dim, latent.qk_nope_head_dim, spec.rope.width
         self._backend = backend
         self._head_dim = spec.head_dim
         self._query_width = spec.heads * (plain + rotated)
         self._output_width = spec.heads * latent.v_head_dim
 
-        self._query = pack_together(backend, tensors.query)
+        self._query = pack_together(backend, tensors.q_b_proj)
         self._query_down = None
-        if tensors.query_down:
-            weight, norm = tensors.query_down
+        if tensors.q_a_proj and tensors.q_a_layernorm is not None:
+            weight, norm = tensors.q_a_proj, tensors.q_a_layernorm
             normed = span_norm(backend, [norm], latent.epsilon)
             self._query_down = len(norm), pack_together(backend, weight), normed
 
@@ -35,13 +35,13 @@ class MLAAttention:
         halves = torch.arange(rotated)
         if latent.interleaved:
             halves = halves.view(-1, 2).T.flatten()
-        order, bias = torch.cat([rank + halves, torch.arange(rank)]), tensors.key_down.bias
+        order, bias = torch.cat([rank + halves, torch.arange(rank)]), tensors.kv_a_proj.bias
         self._key = backend.pack(
-            tensors.key_down.expand()[order], None if bias is None else bias[order]
+            tensors.kv_a_proj.expand()[order], None if bias is None else bias[order]
         )
-        self._key_norm = span_norm(backend, [tensors.latent_norm], latent.epsilon, rotated)
+        self._key_norm = span_norm(backend, [tensors.kv_a_layernorm], latent.epsilon, rotated)
 
-        expansions = tensors.expansion.expand().unflatten(0, (spec.heads, -1))
+        expansions = tensors.kv_b_proj.expand().unflatten(0, (spec.heads, -1))
         absorbing = expansions.new_zeros(spec.heads, spec.head_dim, plain + rotated)
         absorbing[:, torch.arange(rotated), plain + halves] = 1
         absorbing[:, rotated:, :plain] = expansions[:, :plain].mT

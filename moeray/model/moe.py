@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moeray.kernels.interface import AnyBackend, Indices, Rows
 from moeray.model.activations import Activations, Workspace
-from moeray.model.spec import ModelSpec
+from moeray.model.spec import MoESpec
 from moeray.model.weights import MLP, Block
 from moeray.results import LayerOutput
 
@@ -26,7 +26,7 @@ class MoEBlock:
 
     def __init__(
         self,
-        spec: ModelSpec,
+        spec: MoESpec,
         blocks: Sequence[Block],
         backend: AnyBackend,
         experts: Experts,

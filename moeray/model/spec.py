@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 DType = Literal["bfloat16", "float32"]
 Format = Literal["plain", "fp8", "mxfp4", "int8"]  # moeray/quant/formats.py describes them
@@ -28,15 +28,15 @@ class RopeSpec:
 
 
 @dataclass(frozen=True)
-class LatentSpec:
+class MLASpec:
     """Multi-head latent attention (MLA), in which each head's key and value expand one latent.
 
     The expansions move to the queries and the outputs. That leaves attention with a single key
     head, of the rotated values and then the latent, and the latent is also its value.
     """
 
-    query_rank: int | None
-    plain_width: int  # of a head's query, without its rotated values
+    q_lora_rank: int | None
+    qk_nope_head_dim: int  # of a head's query, without its rotated values
     v_head_dim: int  # of a head's output
     interleaved: bool  # the checkpoint rotates neighbours, not halves
     epsilon: float = 1e-6
@@ -58,7 +58,7 @@ class AttentionSpec:
     sinks: bool = False  # each head has one more logit, which enters only the denominator
     value_scale: float = 1.0
     qk_norm: Literal["head", "whole"] | None = None
-    latent: LatentSpec | None = None
+    latent: MLASpec | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads:
@@ -88,8 +88,10 @@ class AttentionSpec:
     def parameters(self, hidden: int) -> int:
         if not (latent := self.latent):
             return (self.qkv_width + self.output_width) * hidden
-        queries = self.heads * (latent.plain_width + self.rope.width)
-        query = latent.query_rank * (hidden + queries) if latent.query_rank else hidden * queries
+        queries = self.heads * (latent.qk_nope_head_dim + self.rope.width)
+        query = hidden * queries
+        if latent.q_lora_rank:
+            query = latent.q_lora_rank * (hidden + queries)
         output = self.heads * latent.v_head_dim * (self.v_head_dim + hidden)
         return query + (hidden + queries) * self.head_dim + output
 
@@ -104,6 +106,15 @@ class GateSpec:
     bias: Literal["logits", "choice"] | None = None  # "choice" sways only the ranking of scores
     groups: int = 1  # experts come from the `top_groups` whose best two score highest
     top_groups: int = 1
+
+    def can_choose(self, top_k: int, experts: int) -> bool:
+        """Whether its groups divide `experts` evenly, and leave at least `top_k` to choose from."""
+        if not 0 < self.top_groups <= self.groups or experts % self.groups:
+            return False
+        group_size = experts // self.groups
+        if self.groups > 1 and group_size < 2:
+            return False
+        return self.top_groups * group_size >= top_k
 
 
 @dataclass(frozen=True)
@@ -158,57 +169,33 @@ class ExpertSpec:
         return matrices[self.format] + self.bias * 4 * biases
 
 
-@dataclass(frozen=True)
-class SavedLayer:
-    """What `moeray.nn.MoE` saves: a mixture of experts, with no decoder around it."""
-
-    file: str  # each save has a name of its own, so that two cannot be mixed
-    dtype: DType
-
-
-@dataclass(frozen=True)
-class ModelSpec:
-    """A decoder whose layers are attention, then a mixture of experts or a dense network.
+@dataclass(frozen=True, kw_only=True)
+class MoESpec:
+    """The MoE blocks of a model, which is all that the pool and `MoEBlock` need to know of it.
 
     The pool knows only the layers that have experts, and counts them from 0.
     """
 
-    vocab_size: int
     hidden: int
-    max_positions: int
-    layers: tuple[AttentionSpec, ...]
     moe_layers: tuple[int, ...]  # the numbers of the layers that have experts
     experts: ExpertSpec
-    norm_epsilon: float
     gate: GateSpec = GateSpec()
-    dense_width: int = 0
     shared_width: int = 0  # of the expert that every token goes to, which the router runs
     shared_gate: bool = False  # a sigmoid weighs that expert
-    tie_word_embeddings: bool = False
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0
-    logit_divisor: float = 1.0
-    saved_layer: SavedLayer | None = None  # then there is no attention, and no vocabulary
 
     def __post_init__(self) -> None:
         if not self.moe_layers:
             raise ValueError("no layer has experts")
-        groups, top_groups, count = self.gate.groups, self.gate.top_groups, self.experts.count
-        uneven = not 0 < top_groups <= groups or count % groups or 1 < groups > count // 2
-        if uneven or top_groups * count // groups < self.experts.top_k:
-            raise ValueError(f"the gate cannot choose {top_groups} of {groups} groups of experts")
+        if not self.gate.can_choose(self.experts.top_k, self.experts.count):
+            raise ValueError(
+                f"the gate cannot choose {self.gate.top_groups} of {self.gate.groups} groups of "
+                "experts"
+            )
 
     @property
-    def usual_dtype(self) -> DType:
-        return self.saved_layer.dtype if self.saved_layer else "bfloat16"
-
-    def with_format(self, format: Format) -> "ModelSpec":
-        return replace(self, experts=replace(self.experts, format=format))
-
-    @property
-    def windows(self) -> tuple[int | None, ...]:
-        """The distinct attention windows. Layers with the same window share their pages."""
-        return tuple(dict.fromkeys(layer.window for layer in self.layers))
+    def num_layers(self) -> int:
+        """How many layers there are, with experts or without."""
+        return len(self.moe_layers)
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -216,12 +203,66 @@ class ModelSpec:
         return len(self.moe_layers), self.experts.count
 
     @property
+    def usual_dtype(self) -> DType:
+        """The dtype to compute in, unless the user names one."""
+        return "bfloat16"
+
+    @property
     def router_parameters(self) -> int:
-        """The matrices that the router holds. It keeps a head of its own even if that is tied."""
-        moe, dense = len(self.moe_layers), max(len(self.layers) - len(self.moe_layers), 0)
-        widths = moe * (self.experts.count + 3 * self.shared_width) + dense * 3 * self.dense_width
+        """The weights of the matrices that the router holds: here, gates and shared experts."""
+        return len(self.moe_layers) * (self.experts.count + 3 * self.shared_width) * self.hidden
+
+    def with_format(self, format: Format) -> Self:
+        return replace(self, experts=replace(self.experts, format=format))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec(MoESpec):
+    """A decoder whose layers are attention, then a MoE block or a dense MLP."""
+
+    vocab_size: int
+    max_positions: int
+    layers: tuple[AttentionSpec, ...]
+    norm_epsilon: float
+    dense_width: int = 0
+    tie_word_embeddings: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_divisor: float = 1.0
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """The distinct attention windows. Layers with the same window share their pages."""
+        return tuple(dict.fromkeys(layer.window for layer in self.layers))
+
+    @property
+    def embedding_parameters(self) -> int:
+        return self.vocab_size * self.hidden
+
+    @property
+    def router_parameters(self) -> int:
+        """The router keeps an `lm_head` of its own, even if that is tied to the embedding."""
+        dense_layers = len(self.layers) - len(self.moe_layers)
+        mlps = dense_layers * 3 * self.dense_width * self.hidden
         attention = sum(layer.parameters(self.hidden) for layer in self.layers)
-        return attention + (widths + 2 * self.vocab_size) * self.hidden
+        return super().router_parameters + mlps + attention + 2 * self.embedding_parameters
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedLayerSpec(MoESpec):
+    """What `moeray.nn.MoE` saves: one MoE block, with no decoder around it."""
+
+    moe_layers: tuple[int, ...] = (0,)
+    file: str  # each save has a name of its own, so that two cannot be mixed
+    dtype: DType
+
+    @property
+    def usual_dtype(self) -> DType:
+        return self.dtype
 
 
 @dataclass(frozen=True)

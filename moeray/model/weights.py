@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from moeray.checkpoint.layout import (
-    LatentTensors,
     LayerTensors,
-    read_blocks,
+    MLATensors,
     read_layer,
+    read_mlp,
+    read_moe,
     read_outer,
 )
 from moeray.checkpoint.tensors import Checkpoint
 from moeray.kernels.interface import AnyBackend
 from moeray.model.attention import Attention, Matrix, pack_together
 from moeray.model.mla import MLAAttention
-from moeray.model.spec import AttentionSpec, GateSpec, ModelSpec
+from moeray.model.spec import AttentionSpec, GateSpec, ModelSpec, MoESpec
 from moeray.quant.formats import ExpertWeights
 
 _ONE_SIGMOID = GateSpec("sigmoid", normalise=False)
@@ -54,16 +55,21 @@ class Weights:
     head: Matrix
 
 
-def load_blocks(checkpoint: Checkpoint, spec: ModelSpec, backend: AnyBackend) -> list[Block]:
+def load_blocks(checkpoint: Checkpoint, spec: MoESpec, backend: AnyBackend) -> list[Block]:
     """What the mixer needs, for each layer."""
-    return [
-        Block(
-            gate=block.gate and backend.pack_gate(spec.gate, block.gate),
-            local=_pack_network(block.local, spec, backend) if block.local else None,
-            shared_gate=block.shared_gate and backend.pack_gate(_ONE_SIGMOID, block.shared_gate),
-        )
-        for block in read_blocks(checkpoint, spec)
-    ]
+    return [_load_block(checkpoint, spec, number, backend) for number in range(spec.num_layers)]
+
+
+def _load_block(checkpoint: Checkpoint, spec: MoESpec, number: int, backend: AnyBackend) -> Block:
+    if isinstance(spec, ModelSpec) and number not in spec.moe_layers:
+        return Block(None, _pack_network(read_mlp(checkpoint, spec, number), spec, backend), None)
+    moe = read_moe(checkpoint, spec, number)
+    shared, shared_gate = moe.shared_expert, moe.shared_expert_gate
+    return Block(
+        gate=backend.pack_gate(spec.gate, moe.gate),
+        local=_pack_network(shared, spec, backend) if shared else None,
+        shared_gate=shared_gate and backend.pack_gate(_ONE_SIGMOID, shared_gate),
+    )
 
 
 def load_weights(checkpoint: Checkpoint, spec: ModelSpec, backend: AnyBackend) -> Weights:
@@ -74,10 +80,10 @@ def load_weights(checkpoint: Checkpoint, spec: ModelSpec, backend: AnyBackend) -
         for number, attention in enumerate(spec.layers)
     )
     return Weights(
-        embedding=backend.device.copy(outer.embedding, backend.dtype),
+        embedding=backend.device.copy(outer.embed_tokens, backend.dtype),
         layers=tuple(layers),
         norm=backend.device.copy(outer.norm.float() / spec.logit_divisor),
-        head=pack_together(backend, outer.head),
+        head=pack_together(backend, outer.lm_head),
     )
 
 
@@ -86,17 +92,17 @@ def _pack_layer(
 ) -> LayerWeights:
     copy = backend.device.copy
     return LayerWeights(
-        attention_norm=copy(tensors.attention_norm),
-        heads=MLAAttention(tensors.heads, attention, backend)
-        if isinstance(tensors.heads, LatentTensors)
-        else Attention(tensors.heads, attention, spec.norm_epsilon, backend),
-        sinks=None if tensors.sinks is None else copy(tensors.sinks),
-        output=pack_together(backend, tensors.output),
-        gate_norm=copy(tensors.gate_norm),
+        attention_norm=copy(tensors.input_layernorm),
+        heads=MLAAttention(tensors.self_attn, attention, backend)
+        if isinstance(tensors.self_attn, MLATensors)
+        else Attention(tensors.self_attn, attention, spec.norm_epsilon, backend),
+        sinks=None if tensors.self_attn.sinks is None else copy(tensors.self_attn.sinks),
+        output=pack_together(backend, tensors.self_attn.o_proj),
+        gate_norm=copy(tensors.post_attention_layernorm),
     )
 
 
-def _pack_network(network: ExpertWeights, spec: ModelSpec, backend: AnyBackend) -> MLP:
+def _pack_network(network: ExpertWeights, spec: MoESpec, backend: AnyBackend) -> MLP:
     up = network.up
     if network.gate:
         first = backend.pack_gated(network.gate.expand(), up.expand())

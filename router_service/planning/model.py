@@ -11,7 +11,7 @@ from moeray.checkpoint.served_model import ServedModel
 from moeray.checkpoint.tensors import Checkpoint
 from moeray.checkpoint.version import CheckpointVersion
 from moeray.errors import StartupError
-from moeray.model.spec import Precision
+from moeray.model.spec import Precision, SavedLayerSpec
 from moeray.text.input_processor import read_sampling_defaults
 from moeray.text.tokenizer import Tokenizer
 from router_service.settings import Settings
@@ -38,7 +38,7 @@ def check_model(model: ServedModel, tensors: bool = True) -> None:
     `moeray serve` and `moeray inspect` both take their verdict from here.
     """
     files, spec = model.files, model.spec
-    if spec.saved_layer:
+    if isinstance(spec, SavedLayerSpec):
         files.fetch()  # it is small, and the hub reads headers only from files of the usual names
     else:
         _check_tokenizer(files.folder)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from moeray.model.spec import ModelSpec
 from router_service.planning.model import check_model, describe_model
 from router_service.settings import Settings
 
@@ -35,16 +36,17 @@ def assess(settings: Settings, actor_bytes: int) -> Needs:
     check_model(model, tensors=has_weights)
     slots = model.slots(actor_bytes)
     actors = -(-spec.experts.count // slots) if slots else None
+    attention = spec.layers if isinstance(spec, ModelSpec) else ()
     return Needs(
         tensors_checked=has_weights,
-        layers=max(len(spec.layers), 1),
+        layers=spec.num_layers,
         moe_layers=len(spec.moe_layers),
         experts=spec.experts.count,
-        max_positions=spec.max_positions,
+        max_positions=spec.max_positions if isinstance(spec, ModelSpec) else 0,
         router_format="int8" if precision.int8 else precision.dtype,
         router_bytes=model.router_bytes,
-        kv_token_bytes=sum(a.kv_width for a in spec.layers if not a.window) * precision.itemsize,
-        kv_window_bytes=sum(a.kv_width * (a.window or 0) for a in spec.layers) * precision.itemsize,
+        kv_token_bytes=sum(a.kv_width for a in attention if not a.window) * precision.itemsize,
+        kv_window_bytes=sum(a.kv_width * (a.window or 0) for a in attention) * precision.itemsize,
         expert_format=precision.dtype if spec.experts.format == "plain" else spec.experts.format,
         expert_bytes=model.expert_bytes,
         pool_bytes=model.pool_bytes,

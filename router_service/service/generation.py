@@ -16,7 +16,7 @@ from expert_actors.background import low_priority_threads
 from moeray.engine.engine import Engine
 from moeray.engine.sequence import Update
 from moeray.errors import InvalidRequest, MoerayError, Refused, Timeout, Unavailable
-from moeray.model.spec import ModelSpec
+from moeray.model.spec import MoESpec
 from moeray.results import Generation, LayerOutput
 from moeray.text.input_processor import InputProcessor
 from moeray.text.output_processor import OutputProcessor
@@ -42,7 +42,7 @@ _QUICK_VALUES = 1 << 18  # fewer are checked sooner than a thread could be woken
 class Service:
     """Lives on the event loop. Anything slow goes to the engine's thread or a worker's."""
 
-    spec: ModelSpec
+    spec: MoESpec
     text: InputProcessor | None  # a saved layer has none
     engine: Engine
     admission: Admission
@@ -133,7 +133,7 @@ class Service:
 
     async def detokenize(self, tokens: list[int]) -> str:
         decode = partial(self.input_processor.tokenizer.decode, tokens, special=True)
-        check_ids(tokens, self.spec.vocab_size)
+        check_ids(tokens, self.input_processor.vocab_size)
         with self.admission.admit():
             return await self._aside(decode, "large" if len(tokens) > LARGE_SIZE else "small")
 

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from moeray.errors import InvalidRequest
-from moeray.model.spec import ModelSpec
+from moeray.model.spec import MoESpec
 
 
 def check_layer_request(
-    spec: ModelSpec, layer: int, hidden: NDArray[Any], *routing: NDArray[Any]
+    spec: MoESpec, layer: int, hidden: NDArray[Any], *routing: NDArray[Any]
 ) -> None:
-    last = max(len(spec.layers) - 1, 0)
+    last = spec.num_layers - 1
     if not 0 <= layer <= last:
         raise InvalidRequest(f"Layer {layer} is out of range: layers go from 0 to {last}.")
     if layer not in spec.moe_layers:

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from moeray.kernels.interface import PAGE_TOKENS, AttentionMetadata
 from moeray.kernels.reference import ReferenceBackend
-from moeray.model.spec import AttentionSpec, LatentSpec, RopeSpec
+from moeray.model.spec import AttentionSpec, MLASpec, RopeSpec
 from tests.support.backends import (
     BACKENDS,
     BF16_STEP,
@@ -55,7 +55,7 @@ def attention_spec(kv_heads=1, group=3, key=22, value=70, window=None, kind="pla
     spec = AttentionSpec(kv_heads * group, kv_heads, key, value, key**-0.5, rope, window)
     if kind == "latent":
         widths = {"head_dim": rope.width + value, "scale": (rope.width + value) ** -0.5}
-        return replace(spec, kv_heads=1, latent=LatentSpec(None, 1, 1, False), **widths)
+        return replace(spec, kv_heads=1, latent=MLASpec(None, 1, 1, False), **widths)
     return replace(spec, sinks=True, value_scale=0.7) if kind == "sinks" else spec
 
 

@@ -7,15 +7,17 @@ from moeray.engine.cache.pages import Window, pages_for
 from moeray.errors import StartupError
 from moeray.kernels.interface import PAGE_TOKENS
 from moeray.machine import GIB
-from moeray.model.spec import CacheSize, ModelSpec
+from moeray.model.spec import CacheSize, ModelSpec, MoESpec
 
 
-def cache_bytes(spec: ModelSpec, itemsize: int, pages: Mapping[Window, int]) -> int:
+def cache_bytes(spec: MoESpec, itemsize: int, pages: Mapping[Window, int]) -> int:
+    if not isinstance(spec, ModelSpec):
+        return 0
     return sum(pages[a.window] * a.kv_width for a in spec.layers) * PAGE_TOKENS * itemsize
 
 
 def size_cache(
-    spec: ModelSpec,
+    spec: MoESpec,
     itemsize: int,
     budget: int,
     max_model_len: int | None,
@@ -23,7 +25,7 @@ def size_cache(
     step_tokens: int,
 ) -> CacheSize:
     """The largest useful cache in `budget` bytes. By default the context is as long as fits."""
-    if not spec.layers:
+    if not isinstance(spec, ModelSpec):
         return CacheSize(0, {})
     longest = max_model_len or spec.max_positions
     if longest > spec.max_positions:
