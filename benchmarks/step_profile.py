@@ -23,7 +23,14 @@ from router_service.launch.ray_runtime import ray_runtime
 from router_service.planning.preflight import plan_server
 from router_service.settings import load_settings
 
-OPERATIONS = ("norm", "norm_spans", "linear", "linear_by_head", "copy_columns", "rope_and_cache")
+OPERATIONS = (
+    "add_rms_norm",
+    "norm_spans",
+    "linear",
+    "linear_by_head",
+    "copy_columns",
+    "rope_and_cache",
+)
 OPERATIONS += ("attention", "gate", "combine")
 CASES = {  # sequences, tokens of context, tokens in the step, repeats
     "decode x1": (1, 128, 1, 100),

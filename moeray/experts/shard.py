@@ -76,7 +76,7 @@ class Shard:
                 banks[layer] = held, held and self.backend.new_bank(self.spec.experts, slots)
         with self._running:
             self._banks = banks
-            self.backend.forget()
+            self.backend.clear_captures()
 
     def use(self, backend: AnyBackend) -> None:
         """Change to a back end that differs only in its threads."""
@@ -85,7 +85,7 @@ class Shard:
 
     def forget_replays(self) -> None:
         with self._running:
-            self.backend.forget()
+            self.backend.clear_captures()
 
     def run(
         self, layer: int, hidden: Rows, groups: Groups, out: Rows, key: Hashable = None
@@ -100,7 +100,7 @@ class Shard:
             held, bank = self._banks[layer]
             if not held.issuperset(groups.sizes[:, 0].tolist()):
                 raise LookupError(f"Asked for an expert of layer {layer} that is not held here.")
-            work = partial(self.backend.experts, hidden, groups, bank, out)
+            work = partial(self.backend.run_experts, hidden, groups, bank, out)
             self.backend.run_captured(key and (layer, key), work)
             seconds = time.perf_counter() - start
             self.work += work_of(groups)
@@ -120,4 +120,4 @@ def warm_up(spec: MoESpec, backend: AnyBackend, step_tokens: int) -> None:
     for rows in warm_up_sizes(backend, step_tokens * experts.top_k):
         out = np.zeros((rows, spec.hidden), element_type(backend.dtype))
         groups = Groups(np.array([[0, rows]], np.int32), np.zeros(rows, np.int32))
-        backend.experts(out[:step_tokens].copy(), groups, bank, out)
+        backend.run_experts(out[:step_tokens].copy(), groups, bank, out)

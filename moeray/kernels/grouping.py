@@ -27,13 +27,13 @@ def work_of(groups: Groups) -> int:
 
 
 def group_assignments(
-    choices: Indices, holds: NDArray[np.bool_], paces: NDArray[np.float64]
+    topk_ids: Indices, holds: NDArray[np.bool_], paces: NDArray[np.float64]
 ) -> Grouping:
-    """Share `choices` [tokens, top_k] among the actors, given who `holds` [actors, experts] what.
+    """Share `topk_ids` [tokens, top_k] among the actors, given who `holds` [actors, experts] what.
 
     `paces` [actors] is each one's time for a unit of work. A chosen expert must have a holder.
     """
-    bounds, sizes, tokens, rows, counts = _group(choices, holds, paces)
+    bounds, sizes, tokens, rows, counts = _group(topk_ids, holds, paces)
     groups = {
         actor: Groups(sizes[first_group:end_group], tokens[first_row:end_row])
         for actor, (first_group, end_group, first_row, end_row) in enumerate(bounds.tolist())
@@ -71,15 +71,15 @@ def _share_out(counts: Array, holds: Array, paces: Array) -> Array:
 
 
 @kernel
-def _group(choices: Array, holds: Array, paces: Array) -> tuple[Array, Array, Array, Array, Array]:
+def _group(topk_ids: Array, holds: Array, paces: Array) -> tuple[Array, Array, Array, Array, Array]:
     actors, experts = holds.shape
     counts = np.zeros(experts, np.int32)
-    for expert in choices.flat:
+    for expert in topk_ids.flat:
         counts[expert] += 1
     shares = _share_out(counts, holds, paces)
 
     bounds = np.empty((actors, 4), np.int32)
-    sizes = np.empty((min(choices.size, holds.size), 2), np.int32)
+    sizes = np.empty((min(topk_ids.size, holds.size), 2), np.int32)
     next_row = np.empty((actors, experts), np.int32)
     group = row = 0
     for actor in range(actors):
@@ -92,11 +92,11 @@ def _group(choices: Array, holds: Array, paces: Array) -> tuple[Array, Array, Ar
                 row += shares[actor, expert]
         bounds[actor, 1], bounds[actor, 3] = group, row
 
-    tokens = np.empty(choices.size, np.int32)
-    rows = np.empty_like(choices)
+    tokens = np.empty(topk_ids.size, np.int32)
+    rows = np.empty_like(topk_ids)
     next_actor = np.zeros(experts, np.int32)
-    for token in range(len(choices)):
-        for rank, expert in enumerate(choices[token]):
+    for token in range(len(topk_ids)):
+        for rank, expert in enumerate(topk_ids[token]):
             while not shares[next_actor[expert], expert]:
                 next_actor[expert] += 1
             actor = next_actor[expert]

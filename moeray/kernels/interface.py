@@ -83,14 +83,14 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
     def pack_gate(self, spec: GateSpec, weight: Weight) -> Gate:
         """Prepare `weight` [experts, hidden] for `gate`, which computes in float32."""
 
-    def new_cache(self, attention: AttentionSpec, pages: int) -> Cache:
+    def new_kv_cache(self, attention: AttentionSpec, pages: int) -> Cache:
         """Reserve one layer's keys and values."""
 
-    def release(self, cache: Cache, pages: range) -> None:
+    def release_pages(self, cache: Cache, pages: range) -> None:
         """Nobody needs what these hold, so their memory may go back to the system."""
 
-    def page_table(self, paging: AttentionMetadata, key: Hashable) -> Table:
-        """Prepare a step's `paging`. The table is valid until the next one with that `key`."""
+    def page_table(self, metadata: AttentionMetadata, key: Hashable) -> Table:
+        """Prepare a step's `metadata`. The table is valid until the next one with that `key`."""
 
     def expert_bytes(self, experts: ExpertSpec) -> int:
         """The size of the slot that holds one packed expert."""
@@ -102,7 +102,7 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
         """
 
     def new_bank(self, experts: ExpertSpec, slots: Mapping[int, Tensor]) -> Bank:
-        """Gather one layer's slots, by expert id, for `experts`. The slots are not copied."""
+        """Gather one layer's slots, by expert id, for `run_experts`. The slots are not copied."""
 
     def run_captured(self, key: Hashable, work: Callable[[], None]) -> None:
         """Run `work`, or replay it. For one `key` it makes the same calls on the same buffers.
@@ -111,7 +111,7 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
         `combine`. With None as its key, `work` just runs.
         """
 
-    def forget(self) -> None:
+    def clear_captures(self) -> None:
         """Drop every replay, and with it any memory that only it keeps alive."""
 
     def embed(
@@ -119,7 +119,7 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
     ) -> None:
         """Start `residual` as `scale * table[tokens]`, and `update` as zeros."""
 
-    def norm(
+    def add_rms_norm(
         self,
         residual: Tensor,
         update: Tensor,
@@ -154,16 +154,16 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
     ) -> None:
         """Attend causally from the queries in `qkv` into `out` [rows, heads * v_head_dim]."""
 
-    def gate(self, x: Tensor, gate: Gate, experts: Tensor, weights: Tensor) -> None:
-        """Choose each row's `experts` int32 [rows, top_k] and their `weights`.
+    def gate(self, x: Tensor, gate: Gate, topk_ids: Tensor, topk_weights: Tensor) -> None:
+        """Choose each row's `topk_ids`, int32 [rows, top_k], and their `topk_weights`.
 
         The best expert comes first, and ties go to the lowest id. A row of NaN gets valid ids.
         """
 
     def to_host(self, x: Tensor) -> Rows:
-        """`x` [rows, hidden] as it travels to the experts, until the next export. It waits."""
+        """`x` [rows, hidden] as it travels to the experts, until the next call. It waits."""
 
-    def experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:
+    def run_experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:
         """Run each assignment's row of `x` [rows, hidden] into `out` [assignments, hidden]."""
 
     def combine(self, parts: Sequence[Rows], rows: Indices, weights: Tensor, out: Tensor) -> None:

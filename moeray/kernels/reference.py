@@ -68,7 +68,7 @@ class ReferenceBackend:
         bias = torch.zeros(len(weight.values)) if weight.bias is None else weight.bias
         return spec, self.device.copy(weight.values), self.device.copy(bias)
 
-    def new_cache(self, attention: AttentionSpec, pages: int) -> Cache:
+    def new_kv_cache(self, attention: AttentionSpec, pages: int) -> Cache:
         shape = (pages, PAGE_TOKENS, attention.kv_heads)
         return Cache(
             attention,
@@ -76,11 +76,11 @@ class ReferenceBackend:
             torch.empty(*shape, attention.stored_v_head_dim, dtype=self.dtype),
         )
 
-    def release(self, cache: Cache, pages: range) -> None:
+    def release_pages(self, cache: Cache, pages: range) -> None:
         pass
 
-    def page_table(self, paging: AttentionMetadata, key: Hashable) -> AttentionMetadata:
-        return paging
+    def page_table(self, metadata: AttentionMetadata, key: Hashable) -> AttentionMetadata:
+        return metadata
 
     def expert_bytes(self, experts: ExpertSpec) -> int:
         return PlainSlots(experts, self.dtype).size
@@ -95,7 +95,7 @@ class ReferenceBackend:
     def run_captured(self, key: Hashable, work: Callable[[], None]) -> None:
         work()
 
-    def forget(self) -> None:
+    def clear_captures(self) -> None:
         pass
 
     def embed(
@@ -104,7 +104,7 @@ class ReferenceBackend:
         residual.copy_(table[as_tensor(tokens)]).mul_(scale)
         update.zero_()
 
-    def norm(
+    def add_rms_norm(
         self,
         residual: Tensor,
         update: Tensor,
@@ -169,18 +169,17 @@ class ReferenceBackend:
             shares = scores.softmax(-1)[..., : len(seen)] * spec.value_scale
             out[rows] = torch.einsum("hqk,khd->qhd", shares, values).flatten(1)
 
-    def gate(self, x: Tensor, gate: Gate, experts: Tensor, weights: Tensor) -> None:
+    def gate(self, x: Tensor, gate: Gate, topk_ids: Tensor, topk_weights: Tensor) -> None:
         spec, weight, bias = gate
         logits = functional.linear(x, weight, bias if spec.bias == "logits" else None)
-        for out, result in zip(
-            (experts, weights), route(logits, spec, bias, experts.shape[1]), strict=True
-        ):
-            out.copy_(result)
+        ids, weights = route(logits, spec, bias, topk_ids.shape[1])
+        topk_ids.copy_(ids)
+        topk_weights.copy_(weights)
 
     def to_host(self, x: Tensor) -> Rows:
         return as_array(x.to(self.dtype, copy=True))
 
-    def experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:
+    def run_experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:
         activation, experts = bank
         start = 0
         for expert, size in groups.sizes.tolist():
@@ -239,8 +238,8 @@ def _split_heads(qkv: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor, Tens
     )
 
 
-def _sequences(paging: AttentionMetadata) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _sequences(metadata: AttentionMetadata) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each sequence's rows, their positions and its pages."""
-    for (start, stop), pages in zip(pairwise(paging.starts), paging.pages, strict=True):
-        positions = torch.from_numpy(paging.positions[start:stop]).long()
+    for (start, stop), pages in zip(pairwise(metadata.starts), metadata.pages, strict=True):
+        positions = torch.from_numpy(metadata.positions[start:stop]).long()
         yield slice(start, stop), positions, torch.from_numpy(pages).long()

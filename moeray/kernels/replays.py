@@ -26,10 +26,10 @@ class Replays:
             replay()
         else:
             if len(self._replays) >= self._most:
-                self.forget()
+                self.clear()
             work()
             self._replays[key] = None
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         """A recording holds addresses, so none survives the move of a buffer."""
         self._replays.clear()

@@ -40,7 +40,7 @@ class Decoder:
         logits = backend.device.empty(LOGIT_ROWS, spec.vocab_size)
         self._logits = [logits[:rows] for rows in range(LOGIT_ROWS + 1)]
         self._caches = [
-            backend.new_cache(layer, cache.pages[layer.window]) for layer in spec.layers
+            backend.new_kv_cache(layer, cache.pages[layer.window]) for layer in spec.layers
         ]
         ropes = {layer.rope for layer in spec.layers}
         tables = {rope: backend.device.copy(_rotations(rope, cache.positions)) for rope in ropes}
@@ -73,7 +73,7 @@ class Decoder:
         """Let the memory of each window's `unused` pages go."""
         for layer, cache in zip(self.spec.layers, self._caches, strict=True):
             for pages in unused[layer.window]:
-                self._backend.release(cache, pages)
+                self._backend.release_pages(cache, pages)
 
     def _layers(self, number: int, rows: range, step: Batch, overlapped: bool) -> Iterator[None]:
         """Take one micro-batch through every layer, pausing while it is with the experts."""
@@ -99,7 +99,9 @@ class Decoder:
 
     def _add_and_norm(self, weight: Tensor, buffers: Activations) -> None:
         scale, epsilon = self.spec.residual_scale, self.spec.norm_epsilon
-        self._backend.norm(buffers.residual, buffers.update, scale, weight, epsilon, buffers.normed)
+        self._backend.add_rms_norm(
+            buffers.residual, buffers.update, scale, weight, epsilon, buffers.normed
+        )
 
 
 def _take_turns(passes: Iterable[Iterator[None]]) -> None:

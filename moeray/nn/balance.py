@@ -14,17 +14,17 @@ class Routing:
     """Of the tokens that are not padding."""
 
     logits: Tensor  # [tokens, experts]
-    choices: Tensor  # [tokens, top_k]
+    topk_ids: Tensor  # [tokens, top_k]
     lost_its_graph: bool = False
 
     def load(self) -> Tensor:
-        return torch.bincount(self.choices.flatten(), minlength=self.logits.shape[1])
+        return torch.bincount(self.topk_ids.flatten(), minlength=self.logits.shape[1])
 
     def aux_loss(self, gate: GateSpec) -> Tensor:
         """The Switch loss: experts x sum of (share of assignments x mean probability)."""
         scores = scores_of(self._differentiable_logits(), gate)
         probabilities = (scores / (scores.sum(1, keepdim=True) + 1e-20)).sum(0) / self._tokens
-        shares = self.load().to(scores.dtype) / (self._tokens * self.choices.shape[1])
+        shares = self.load().to(scores.dtype) / (self._tokens * self.topk_ids.shape[1])
         return len(shares) * (shares * probabilities).sum()
 
     def z_loss(self) -> Tensor:

@@ -38,12 +38,12 @@ class Experts(nn.Module):
             for parameter in [weight] if bias is None else [weight, bias]:
                 nn.init.uniform_(parameter, -bound, bound)
 
-    def forward(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        """Send each row of `x` to its `choices` [rows, top_k], and add up by `weights`."""
+    def forward(self, x: Tensor, topk_ids: Tensor, weights: Tensor) -> Tensor:
+        """Send each row of `x` to its `topk_ids` [rows, top_k], and add up by `weights`."""
         holds = np.ones((1, self.spec.count), np.bool_)
-        grouping = group_assignments(choices.int().contiguous().cpu().numpy(), holds, np.ones(1))
+        grouping = group_assignments(topk_ids.int().contiguous().cpu().numpy(), holds, np.ones(1))
         order = torch.from_numpy(grouping.rows.ravel().argsort()).to(x.device)
-        tokens, shares = order // choices.shape[1], weights.flatten()[order, None]
+        tokens, shares = order // topk_ids.shape[1], weights.flatten()[order, None]
         kind, device = self.spec.activation.kind, x.device.type
         if torch.is_autocast_enabled(device):
             x = x.to(torch.get_autocast_dtype(device))

@@ -78,14 +78,14 @@ class MoE(nn.Module):
         rows, exact = x.reshape(-1, hidden), torch.promote_types(x.dtype, torch.float32)
         with torch.autocast(x.device.type, enabled=False):
             logits = functional.linear(rows.to(exact), self.gate.weight.to(exact))
-            choices, weights = route(logits, self.config.gate, self.choice_bias, self.config.top_k)
+            topk_ids, weights = route(logits, self.config.gate, self.choice_bias, self.config.top_k)
         real = slice(None) if mask is None else mask.flatten().bool()
         self._note(
-            Routing(logits[real], choices[real], self.training and not torch.is_grad_enabled())
+            Routing(logits[real], topk_ids[real], self.training and not torch.is_grad_enabled())
         )
-        out: Tensor = self.experts(rows, choices, weights)
+        out: Tensor = self.experts(rows, topk_ids, weights)
         if self.shared:
-            everyone = torch.zeros_like(choices[:, :1]), torch.ones_like(weights[:, :1])
+            everyone = torch.zeros_like(topk_ids[:, :1]), torch.ones_like(weights[:, :1])
             out = out + self.shared(rows, *everyone)
         return out.view(x.shape)
 

@@ -33,11 +33,11 @@ class RemoteExperts(nn.Module):
 class _Call(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, module: RemoteExperts, x: Tensor, experts: Tensor, weights: Tensor
+        ctx: Any, module: RemoteExperts, x: Tensor, topk_ids: Tensor, topk_weights: Tensor
     ) -> Tensor:
         out, step = torch.empty_like(x), max(_CALL_BYTES // (4 * x.shape[1]), 1)
         for rows in (slice(start, start + step) for start in range(0, len(x), step)):
-            given = x[rows].float(), experts[rows], weights[rows].float()
+            given = x[rows].float(), topk_ids[rows], topk_weights[rows].float()
             answer = module.client.run_experts(module.layer, *(t.cpu().numpy() for t in given))
             out[rows] = torch.from_numpy(answer)
         return out

@@ -36,10 +36,10 @@ class Untouched(Device):
 def launch_all(backend, spec, rows):
     empty, hidden = backend.device.empty, spec.hidden
     x, table = empty(rows, hidden), empty(8, dtype=torch.int32)
-    backend.norm(x, x, 1.0, empty(hidden), 1e-5, x)
+    backend.add_rms_norm(x, x, 1.0, empty(hidden), 1e-5, x)
     backend.norm_spans(x, SpanNorm(table.view(4, 2), empty(hidden), 1e-5))
     for attention in dict.fromkeys(spec.layers):
-        qkv, cache = empty(rows, attention.qkv_width), backend.new_cache(attention, 1)
+        qkv, cache = empty(rows, attention.qkv_width), backend.new_kv_cache(attention, 1)
         bias = empty(attention.qkv_width) if attention.bias else None
         backend.linear(x, backend.pack(empty(attention.qkv_width, hidden), bias), qkv)
         backend.rope_and_cache(qkv, empty(1, 2, attention.rope.width // 2), table, cache)

@@ -27,7 +27,7 @@ def attend(backend, spec, texts, chunk, cache=None):
     pages = -(-longest // PAGE_TOKENS)
     owned = np.random.default_rng(0).permutation(len(texts) * pages).astype(np.int32)
     owned = owned.reshape(len(texts), pages)
-    cache = cache or backend.new_cache(spec, owned.size)
+    cache = cache or backend.new_kv_cache(spec, owned.size)
     angles = torch.outer(torch.arange(longest).float(), torch.tensor(spec.rope.frequencies))
     rotations = copy(torch.stack([angles.cos(), angles.sin()], 1))
     sinks = copy(torch.linspace(-2, 4, spec.heads)) if spec.sinks else None
@@ -38,10 +38,10 @@ def attend(backend, spec, texts, chunk, cache=None):
         lengths = [len(part) for part in parts]
         positions = np.concatenate([np.arange(start, start + n) for n in lengths])
         starts = np.cumsum([0, *lengths])
-        paging = AttentionMetadata(
+        metadata = AttentionMetadata(
             starts.astype(np.int32), positions.astype(np.int32), owned[active]
         )
-        table = backend.page_table(paging, spec.window)
+        table = backend.page_table(metadata, spec.window)
         qkv, out = copy(torch.cat(parts)), blank(backend, sum(lengths), spec.output_width)
         backend.rope_and_cache(qkv, rotations, table, cache)
         backend.attention(qkv, table, cache, sinks, out)
@@ -103,7 +103,7 @@ def test_long_attention_is_right_and_keeps_its_bits_in_any_chunks(path, dtype, w
 @pytest.mark.parametrize("kind", ["plain", "latent"])
 def test_nan_left_in_a_page_does_not_reach_its_next_user(path, dtype, kind):
     spec, backend = attention_spec(key=7, kind=kind), BACKENDS[path](dtype, 2)
-    text, cache = torch.randn(7, spec.qkv_width), backend.new_cache(spec, 1)
+    text, cache = torch.randn(7, spec.qkv_width), backend.new_kv_cache(spec, 1)
     attend(backend, spec, [torch.full((12, spec.qkv_width), torch.nan)], 12, cache)
     (reused,), (fresh,) = attend(backend, spec, [text], 3, cache), attend(backend, spec, [text], 3)
     assert torch.equal(reused, fresh)

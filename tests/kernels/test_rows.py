@@ -27,7 +27,7 @@ def test_norms_match_reference(path):
     def run(backend, start, update, weight, spans):
         copy, out = backend.device.copy, blank(backend, *start.shape)
         residual, parts = copy(start), copy(start)
-        backend.norm(residual, copy(update), 0.3, copy(weight), 1e-2, out)
+        backend.add_rms_norm(residual, copy(update), 0.3, copy(weight), 1e-2, out)
         backend.norm_spans(parts, SpanNorm(copy(spans, torch.int32), copy(weight), 1e-2))
         return residual.cpu(), out.cpu(), parts.cpu()
 

@@ -33,7 +33,7 @@ def mix(backend, spec, experts, x, choices, weights, actors):
     grouping, parts = group_assignments(choices, holds, np.ones(actors)), []
     for groups in grouping.groups.values():
         parts.append(np.empty((len(groups.tokens), spec.hidden), element_type(backend.dtype)))
-        backend.experts(backend.to_host(x), groups, bank, parts[-1])
+        backend.run_experts(backend.to_host(x), groups, bank, parts[-1])
     out = blank(backend, *x.shape)
     backend.combine(parts, grouping.rows, backend.device.copy(weights), out)
     return out.cpu()

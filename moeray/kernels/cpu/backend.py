@@ -96,24 +96,24 @@ class CpuBackend:
         layout = Layout(count, hidden, torch.float32, bias=weight.bias is not None)
         return spec, pack_matrices(layout, [[weight]]), choice_bias
 
-    def new_cache(self, attention: AttentionSpec, pages: int) -> Cache:
+    def new_kv_cache(self, attention: AttentionSpec, pages: int) -> Cache:
         return Cache.reserve(attention, pages, self._stored, self._threads)
 
-    def release(self, cache: Cache, pages: range) -> None:
+    def release_pages(self, cache: Cache, pages: range) -> None:
         for arena in cache.paged:
             arena.give_back(pages)
 
-    def page_table(self, paging: AttentionMetadata, key: Hashable) -> AttentionMetadata:
+    def page_table(self, metadata: AttentionMetadata, key: Hashable) -> AttentionMetadata:
         """A copy, in buffers that a replay can find again."""
-        sequences, columns = paging.pages.shape
+        sequences, columns = metadata.pages.shape
         self._page_columns = max(self._page_columns, 1 << columns.bit_length())
         table = AttentionMetadata(
             self._scratch(("starts", key), sequences + 1, (), np.int32),
-            self._scratch(("positions", key), len(paging.positions), (), np.int32),
+            self._scratch(("positions", key), len(metadata.positions), (), np.int32),
             self._scratch(("pages", key), sequences, (self._page_columns,), np.int32),
         )
-        table.starts[:], table.positions[:] = paging.starts, paging.positions
-        table.pages[:, :columns] = paging.pages
+        table.starts[:], table.positions[:] = metadata.starts, metadata.positions
+        table.pages[:, :columns] = metadata.pages
         return table
 
     def expert_bytes(self, experts: ExpertSpec) -> int:
@@ -128,15 +128,15 @@ class CpuBackend:
     def run_captured(self, key: Hashable, work: Work) -> None:
         self._runner.replays.run(key, work)
 
-    def forget(self) -> None:
-        self._runner.replays.forget()
+    def clear_captures(self) -> None:
+        self._runner.replays.clear()
 
     def embed(
         self, tokens: Indices, table: Tensor, scale: float, residual: Tensor, update: Tensor
     ) -> None:
         look_up(tokens, as_array(table), float(scale), as_array(residual), as_array(update))
 
-    def norm(
+    def add_rms_norm(
         self,
         residual: Tensor,
         update: Tensor,
@@ -235,7 +235,7 @@ class CpuBackend:
             self._scratch("sums", threads, (rows, padded(spec.v_head_dim, PANEL)), np.float32),
         )
 
-    def gate(self, x: Tensor, gate: Gate, experts: Tensor, weights: Tensor) -> None:
+    def gate(self, x: Tensor, gate: Gate, topk_ids: Tensor, topk_weights: Tensor) -> None:
         rows, (spec, matrix, choice_bias) = as_array(x), gate
         threads = self._threads_for(len(rows) * matrix.example.shape[1])
         logits = self._scratch("logits", len(rows), (matrix.outputs,), np.float32)
@@ -249,8 +249,8 @@ class CpuBackend:
             spec.normalise,
             float(spec.scale),
             spec.top_groups,
-            as_array(experts),
-            as_array(weights),
+            as_array(topk_ids),
+            as_array(topk_weights),
             self._scratch("merits", self._threads, (matrix.outputs,), np.float32),
             self._scratch("totals", self._threads, (spec.groups,), np.float32),
         )
@@ -261,7 +261,7 @@ class CpuBackend:
         convert(rows, exported)
         return exported
 
-    def experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:
+    def run_experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:
         if self._threads > 1:  # or Numba would wake a thread for every core, not just our share
             numba.set_num_threads(min(self._threads, numba.config.NUMBA_NUM_THREADS))
         count = len(groups.tokens)

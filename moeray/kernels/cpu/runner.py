@@ -44,7 +44,7 @@ class Runner:
         if buffer is None or len(buffer) < rows:
             room = 1 << rows.bit_length()  # what is never written takes no memory
             buffer = self._buffers[name, shape, dtype] = zeros((room, *shape), dtype)
-            self.replays.forget()
+            self.replays.clear()
         return buffer[:rows]
 
     def multiply(

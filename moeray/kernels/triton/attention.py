@@ -16,18 +16,18 @@ _LOWEST = tl.constexpr(float(np.finfo(np.float32).min))
 _POSITION, _PAGES, _BEFORE, _REMAINING, _ENTRY = map(tl.constexpr, range(5))
 
 
-def flatten(paging: AttentionMetadata) -> Indices:
+def flatten(metadata: AttentionMetadata) -> Indices:
     """The table that the kernels read: an entry for each row, then all the pages.
 
     An entry has the row's position, where its sequence's pages start, and how many rows of that
     sequence come before it and from it on. So a launch depends only on the number of rows.
     """
-    rows, lengths = len(paging.positions), np.diff(paging.starts)
+    rows, lengths = len(metadata.positions), np.diff(metadata.starts)
     sequences = np.repeat(np.arange(len(lengths)), lengths)
-    before = np.arange(rows) - paging.starts[sequences]
-    pages = _ENTRY.value * rows + sequences * paging.pages.shape[1]
-    entries = np.stack([paging.positions, pages, before, lengths[sequences] - before], axis=1)
-    return np.concatenate([entries.ravel(), paging.pages.ravel()], dtype=np.int32)
+    before = np.arange(rows) - metadata.starts[sequences]
+    pages = _ENTRY.value * rows + sequences * metadata.pages.shape[1]
+    entries = np.stack([metadata.positions, pages, before, lengths[sequences] - before], axis=1)
+    return np.concatenate([entries.ravel(), metadata.pages.ravel()], dtype=np.int32)
 
 
 @triton.jit

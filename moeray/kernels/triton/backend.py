@@ -86,14 +86,14 @@ class TritonBackend:
     def pack_gate(self, spec: GateSpec, weight: Weight) -> Gate:
         return Gate.pack(spec, weight, self.device)
 
-    def new_cache(self, attention: AttentionSpec, pages: int) -> Cache:
+    def new_kv_cache(self, attention: AttentionSpec, pages: int) -> Cache:
         return Cache(attention, pages, self.device, self.dtype)
 
-    def release(self, cache: Cache, pages: range) -> None:
+    def release_pages(self, cache: Cache, pages: range) -> None:
         pass
 
-    def page_table(self, paging: AttentionMetadata, key: Hashable) -> Tensor:
-        return self._upload(("pages", key), flatten(paging))
+    def page_table(self, metadata: AttentionMetadata, key: Hashable) -> Tensor:
+        return self._upload(("pages", key), flatten(metadata))
 
     def expert_bytes(self, experts: ExpertSpec) -> int:
         return PlainSlots(experts, self.dtype).size
@@ -108,9 +108,9 @@ class TritonBackend:
     def run_captured(self, key: Hashable, work: Work) -> None:
         self._graphs.run(key, work) if self._graphs else work()
 
-    def forget(self) -> None:
+    def clear_captures(self) -> None:
         if self._graphs:
-            self._graphs.forget()
+            self._graphs.clear()
 
     def embed(
         self, tokens: Indices, table: Tensor, scale: float, residual: Tensor, update: Tensor
@@ -118,7 +118,7 @@ class TritonBackend:
         residual.copy_(table[as_tensor(tokens)]).mul_(scale)
         update.zero_()
 
-    def norm(
+    def add_rms_norm(
         self,
         residual: Tensor,
         update: Tensor,
@@ -158,19 +158,19 @@ class TritonBackend:
         numbers = spec.window or NO_WINDOW, float(spec.scale), float(spec.value_scale)
         self._launch(paged_attention, grid, *tensors, *numbers, **tile)
 
-    def gate(self, x: Tensor, gate: Gate, experts: Tensor, weights: Tensor) -> None:
-        (rows, hidden), count, top_k = x.shape, len(gate.weight), experts.shape[1]
+    def gate(self, x: Tensor, gate: Gate, topk_ids: Tensor, topk_weights: Tensor) -> None:
+        (rows, hidden), count, top_k = x.shape, len(gate.weight), topk_ids.shape[1]
         grid = pieces(rows, gating.GATE_ROWS), pieces(count, gating.GATE_EXPERTS)
         logits = self._scratch("logits", torch.float32, rows, count)
         arrivals = self._scratch("arrivals", torch.int32, grid[0])
-        tensors = x, gate.weight, gate.bias, logits, arrivals, experts, weights
+        tensors = x, gate.weight, gate.bias, logits, arrivals, topk_ids, topk_weights
         constants = {"TOP_K": top_k, "TOP_K_BLOCK": block(top_k), **gate.constants}
         self._launch(gating.gate, grid, *tensors, rows, hidden, gate.scale, **constants)
 
     def to_host(self, x: Tensor) -> Rows:
         return self.device.fetch(self._rounded(x))
 
-    def experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:
+    def run_experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:
         sizes, tokens = self._upload("sizes", groups.sizes), self._upload("tokens", groups.tokens)
         outputs = self._experts(self._upload("rows", x), sizes, tokens, bank)
         as_tensor(out).copy_(outputs, non_blocking=True)
@@ -183,13 +183,13 @@ class TritonBackend:
             start += len(part)
         self._combine(outputs, self._upload("places", rows), weights, out)
 
-    def mix(self, x: Tensor, choices: Tensor, weights: Tensor, bank: Bank, out: Tensor) -> None:
+    def mix(self, x: Tensor, topk_ids: Tensor, weights: Tensor, bank: Bank, out: Tensor) -> None:
         """Group, run and combine where `bank` has every expert, without waiting for the device."""
         sizes = self._scratch("sizes", torch.int32, len(bank.slots), 2)
-        tokens = self._scratch("tokens", torch.int32, choices.numel())
-        places = self._scratch("places", torch.int32, *choices.shape)
-        arguments = choices, sizes, tokens, places, len(tokens)
-        self._launch(group_by_expert, (len(sizes),), *arguments, TOP_K=choices.shape[1])
+        tokens = self._scratch("tokens", torch.int32, topk_ids.numel())
+        places = self._scratch("places", torch.int32, *topk_ids.shape)
+        arguments = topk_ids, sizes, tokens, places, len(tokens)
+        self._launch(group_by_expert, (len(sizes),), *arguments, TOP_K=topk_ids.shape[1])
         self._combine(self._experts(self._rounded(x), sizes, tokens, bank), places, weights, out)
 
     def _pack(self, weights: list[Weight], activation: Activation | None) -> Matrix:
@@ -269,5 +269,5 @@ class TritonBackend:
         if buffer is None or len(buffer) < rows:
             buffer = self.device.empty(block(rows), *shape, dtype=dtype).zero_()
             self._buffers[name, shape] = buffer
-            self.forget()
+            self.clear_captures()
         return buffer[:rows]

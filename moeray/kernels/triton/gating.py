@@ -97,15 +97,15 @@ def gate(
         allowed = _in_best_groups(merits, COUNT, GROUPS, TOP_GROUPS)
 
     ranks = tl.arange(0, TOP_K_BLOCK)[None, :]
-    choices = tl.zeros((_ROWS, TOP_K_BLOCK), tl.int32)
+    topk_ids = tl.zeros((_ROWS, TOP_K_BLOCK), tl.int32)
     shares = tl.zeros((_ROWS, TOP_K_BLOCK), tl.float32)
     for rank in range(TOP_K):
         _merit, best = _best(merits, allowed)
         allowed &= ids != best
         score = tl.sum(tl.where(ids == best, scores, 0), 1, keep_dims=True)
-        choices = tl.where(ranks == rank, best, choices)
+        topk_ids = tl.where(ranks == rank, best, topk_ids)
         shares = tl.where(ranks == rank, score, shares)
     if NORMALISE:
         shares /= tl.sum(shares, 1, keep_dims=True) + 1e-20
-    tl.store(experts + numbers * TOP_K + ranks, choices, present & (ranks < TOP_K))
+    tl.store(experts + numbers * TOP_K + ranks, topk_ids, present & (ranks < TOP_K))
     tl.store(weights + numbers * TOP_K + ranks, shares * scale, present & (ranks < TOP_K))

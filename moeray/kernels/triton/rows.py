@@ -59,7 +59,7 @@ def norm_spans(
 
 @triton.jit(do_not_specialize=["count"])
 def group_by_expert(
-    choices: tl.tensor,
+    topk_ids: tl.tensor,
     sizes: tl.tensor,
     tokens: tl.tensor,
     rows: tl.tensor,
@@ -74,12 +74,12 @@ def group_by_expert(
     before = tl.zeros((_CHOICES_STEP,), tl.int32)
     for first in range(0, count, _CHOICES_STEP):
         numbers = first + tl.arange(0, _CHOICES_STEP)
-        before += (tl.load(choices + numbers, numbers < count, expert) < expert).to(tl.int32)
+        before += (tl.load(topk_ids + numbers, numbers < count, expert) < expert).to(tl.int32)
     start = tl.sum(before)
     end = start
     for first in range(0, count, _CHOICES_STEP):
         numbers = first + tl.arange(0, _CHOICES_STEP)
-        own = tl.load(choices + numbers, numbers < count, -1) == expert
+        own = tl.load(topk_ids + numbers, numbers < count, -1) == expert
         places = end + tl.cumsum(own.to(tl.int32), 0) - 1
         tl.store(rows + numbers, places, own)
         tl.store(tokens + places, numbers // TOP_K, own)
