@@ -1,6 +1,7 @@
 """Translates results to and from their protobuf messages."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -103,6 +104,15 @@ def decode_generation(message: pb.Generation) -> Generation:
         cached_tokens=message.cached_tokens,
         index=message.index,
     )
+
+
+def encode_generations(answers: Iterable[Generation]) -> pb.GenerateResponse:
+    encoded = map(encode_generation, answers)
+    return pb.GenerateResponse(generation=next(encoded), more_generations=encoded)
+
+
+def decode_generations(message: pb.GenerateResponse) -> list[Generation]:
+    return list(map(decode_generation, [message.generation, *message.more_generations]))
 
 
 def encode_layer_output(layer: LayerOutput) -> pb.ForwardResponse:

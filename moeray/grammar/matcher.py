@@ -1,23 +1,14 @@
 """The router's end of the grammar workers."""
 
-import os
-import pickle
 import select
 import socket
-import subprocess
-import sys
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from moeray.errors import InvalidRequest
-from moeray.grammar import worker
-from moeray.grammar.lark import Grammar
-from moeray.grammar.worker import ANSWER, EVERY_ANSWER, FAILED, TOKEN, Job
+from moeray.grammar.worker import ANSWER, EVERY_ANSWER, FAILED, TOKEN
 
 _OVER_BUDGET = "it is too complex, and ran out of its time or memory"
-_CHECK_SECONDS = 0.05
 
 
 class Matcher:
@@ -91,57 +82,3 @@ class Matcher:
         if not data:
             reason = received[ANSWER.size :].decode(errors="replace")
             self._failure = reason if received.startswith(failed) else _OVER_BUDGET
-
-
-class Workers:
-    """Starts a worker for each grammar. Their parent starts with the first, and ends with this."""
-
-    def __init__(self, tokenizer_json: str, vocab_size: int, end_tokens: list[int]) -> None:
-        self._tokenizer = tokenizer_json, vocab_size, end_tokens
-        self._vocab_size = vocab_size
-        self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-        self._starting = threading.Lock()
-        self._slow_compiles = threading.Semaphore(2)
-        # A process inherits its thread's priority, and `compile` is called on threads of a low one.
-        self._usual_thread = ThreadPoolExecutor(1)
-        self._usual_thread.submit(lambda: None)
-
-    def compile(self, grammar: Grammar, cancelled: threading.Event) -> Matcher:
-        """Blocks until the first mask is there, or `cancelled` is set.
-
-        Every grammar gets a short trial at once. Only those that need longer wait for each other.
-        """
-        matcher = self._start_worker((grammar, True), cancelled)
-        if matcher.is_over_budget:
-            with self._slow_compiles:
-                if not cancelled.is_set():
-                    matcher = self._start_worker((grammar, False), cancelled)
-        matcher.mask(EVERY_ANSWER)  # raises if it has failed
-        return matcher
-
-    def _start_worker(self, job: Job, cancelled: threading.Event) -> Matcher:
-        ours, theirs = socket.socketpair()
-        with theirs, self._starting:
-            if self._parent is None or self._parent[0].poll() is not None:
-                self._parent = self._usual_thread.submit(self._start_parent).result()
-            socket.send_fds(self._parent[1], [b"\0"], [theirs.fileno()])
-        with suppress(ConnectionError):  # the worker has ended, as `has_mask` will find
-            ours.sendall(pickle.dumps(job), socket.MSG_NOSIGNAL)
-        matcher = Matcher(ours, self._vocab_size)
-        while not matcher.has_mask(EVERY_ANSWER, _CHECK_SECONDS):
-            if cancelled.is_set():
-                matcher.close()
-        return matcher
-
-    def _start_parent(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", worker.__name__],
-                stdin=theirs.fileno(),
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # or a signal to the server's group would cut its drain
-            )
-        ours.sendall(pickle.dumps(self._tokenizer), socket.MSG_NOSIGNAL)
-        ours.recv(1)
-        return process, ours

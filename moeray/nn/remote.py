@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moeray.client.clients import DEFAULT_ADDRESS, Client
+from moeray.client import DEFAULT_ADDRESS, Client
 from moeray.errors import InvalidRequest
 
 _CALL_BYTES = 16 << 20

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from llguidance import LLTokenizer
 
 from moeray.errors import InvalidRequest
+from moeray.grammar.compiler import GrammarCompiler
 from moeray.grammar.lark import Grammar, ToolCallGrammar
-from moeray.grammar.matcher import Matcher, Workers
+from moeray.grammar.matcher import Matcher
 from moeray.text.chat.tool_calls import ToolCallFormat
 from moeray.text.request import GenerationRequest
 from moeray.text.tokenizer import Tokenizer
@@ -22,7 +23,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._tokens: LLTokenizer | None = None
-        self._workers: Workers | None = None
+        self._compiler: GrammarCompiler | None = None
         if tokenizer.hf_tokenizer is not None and tokenizer.eos_token_ids:
             size, ends = (
                 max(vocab_size, len(tokenizer.hf_tokenizer)),
@@ -31,7 +32,7 @@ class Grammars:
             description = tokenizer.hf_tokenizer.backend_tokenizer.to_str()
             try:
                 self._tokens = LLTokenizer(description, size, ends, slices=[])
-                self._workers = Workers(description, size, ends)
+                self._compiler = GrammarCompiler(description, size, ends)
             except ValueError as error:
                 logging.getLogger(__name__).warning("No structured output: %s", error)
 
@@ -52,9 +53,9 @@ class Grammars:
         """`format` is that of the calls which the model may make. This can take a second."""
         if not (request.has_format or request.requires_tool_call):
             return None
-        if self._workers is None:
+        if self._compiler is None:
             raise InvalidRequest("Structured output does not work with this model's tokenizer.")
-        return self._workers.compile(self._grammar(request, format), cancelled)
+        return self._compiler.compile(self._grammar(request, format), cancelled)
 
     def _grammar(self, request: GenerationRequest, format: ToolCallFormat | None) -> Grammar:
         many, tools = request.parallel_tool_calls and not request.tool_name, request.callable_tools

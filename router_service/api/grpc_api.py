@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import grpc
 from google.protobuf.message import Message
@@ -15,26 +15,23 @@ from grpc_health.v1 import health_pb2
 
 from moeray.client import wire
 from moeray.errors import InvalidRequest, MoerayError, NotFound, presentable
-from moeray.results import Generation, LayerOutput
+from moeray.results import LayerOutput
 from moeray.text.request import (
     check_size,
 )
 from moeray.text.translation import request_from_message
 from moeray.v1 import admin_pb2
 from moeray.v1 import inference_pb2 as pb
-from router_service.api.access import Access
-from router_service.api.encoding import encode_delta, encode_whole
 from router_service.api.servicers import Unparsed
+from router_service.service.access import Access
+from router_service.service.encoding import encode_delta, encode_tensors, encode_whole
 from router_service.service.request_log import RequestRecord, log_request, request_id
 
 if TYPE_CHECKING:  # the launcher imports this module, and has no use for torch
     from router_service.router import Admin
 
-Encoded = TypeVar("Encoded")
-
 _SERVICES = ("", "moeray.v1.InferenceService", "moeray.v1.AdminService")
 _WATCH_SECONDS = 0.25
-_QUICK_BYTES = 1 << 20
 _Health = health_pb2.HealthCheckResponse
 
 
@@ -70,7 +67,7 @@ class GrpcApi:
     ) -> pb.GenerateResponse:
         with self._user(request, grpc_context) as record:
             answers = await self.service.complete(request_from_message(request), record)
-            return await encode_whole(_encode_answers, answers)
+            return await encode_whole(wire.encode_generations, answers)
 
     async def GenerateStream(
         self, request: pb.GenerateStreamRequest, grpc_context: Context
@@ -106,7 +103,7 @@ class GrpcApi:
         with self._user(request, grpc_context):
             hidden = wire.decode_tensor(request.hidden_states)
             layer = await self.service.mix(request.layer, hidden)
-            return await _encode_tensors(wire.encode_layer_output, layer)
+            return await encode_tensors(wire.encode_layer_output, layer)
 
     async def RunExperts(
         self, request: pb.RunExpertsRequest, grpc_context: Context
@@ -118,7 +115,7 @@ class GrpcApi:
             tensors = map(
                 wire.decode_tensor, (request.hidden_states, request.experts, request.weights)
             )
-            return await _encode_tensors(encode, await self.service.mix(request.layer, *tensors))
+            return await encode_tensors(encode, await self.service.mix(request.layer, *tensors))
 
     async def GetStatus(
         self, request: admin_pb2.GetStatusRequest, grpc_context: Context
@@ -197,16 +194,6 @@ class GrpcApi:
         if service not in _SERVICES:
             return _Health(status=_Health.SERVICE_UNKNOWN)
         return _Health(status=_Health.NOT_SERVING if self.admin.problem else _Health.SERVING)
-
-
-async def _encode_tensors(encode: Callable[[LayerOutput], Encoded], layer: LayerOutput) -> Encoded:
-    is_large = layer.output.nbytes > _QUICK_BYTES
-    return await asyncio.to_thread(encode, layer) if is_large else encode(layer)
-
-
-def _encode_answers(answers: Iterable[Generation]) -> pb.GenerateResponse:
-    encoded = map(wire.encode_generation, answers)
-    return pb.GenerateResponse(generation=next(encoded), more_generations=encoded)
 
 
 def _fail(context: Context, error: MoerayError) -> NoReturn:

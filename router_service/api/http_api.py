@@ -1,58 +1,43 @@
 """The HTTP routes."""
 
 import codecs
-import json
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 from functools import partial
 from http import HTTPStatus
 from typing import TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
 
 from moeray.errors import MoerayError, NotFound, Unavailable, presentable
-from moeray.results import Generation
+from moeray.text.echo import read_prompt_texts
 from moeray.text.json_text import replace_lone_surrogate_escapes
 from moeray.text.request import GenerationRequest, check_size, validating
-from router_service.api.access import Access
-from router_service.api.encoding import encode_delta, encode_whole
 from router_service.api.middleware import LogRequests, RefuseWebPages
-from router_service.api.openai.body import Json, StreamOptions, StrictModel
+from router_service.api.openai.body import Json, StreamOptions
 from router_service.api.openai.chat import ChatBody
 from router_service.api.openai.completions import CompletionBody
-from router_service.api.openai.errors import error_body, error_response
+from router_service.api.openai.errors import error_response
 from router_service.api.openai.responses import (
     ChatWriter,
     CompletionWriter,
-    Writer,
-    read_prompt_texts,
+    ResponseWriter,
 )
-from router_service.api.openai.unsupported import IN_DETOKENIZE, IN_TOKENIZE
+from router_service.api.openai.streaming import EventStream, stream_events
+from router_service.api.openai.tokenization import DetokenizeBody, TokenizeBody
 from router_service.router import Admin
+from router_service.service.access import Access
+from router_service.service.encoding import encode_whole
 from router_service.service.request_log import CLIENT_LEFT, RequestRecord
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
-
-
-class _TokenizeBody(StrictModel):
-    unsupported = IN_TOKENIZE
-
-    prompt: str | None = None  # or else it is a chat's body
-    add_special_tokens: bool = True
-
-
-class _DetokenizeBody(StrictModel):
-    unsupported = IN_DETOKENIZE
-
-    tokens: list[int] = Field(fail_fast=True)
 
 
 def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastAPI:
@@ -113,7 +98,7 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
 
     async def new_writer(
         body: CompletionBody | ChatBody, request: GenerationRequest, id: str
-    ) -> Writer:
+    ) -> ResponseWriter:
         input_processor = service.input_processor
         if isinstance(body, ChatBody):
             return ChatWriter(id, model, request, input_processor.grammars, bool(body.stream))
@@ -140,8 +125,10 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
             first = await anext(deltas)
             writer = await new_writer(body, request, record.id)
             unless_streamed.pop_all()
-        events = _events(writer, first, deltas, body.stream_options or StreamOptions(), record)
-        return _EventStream(events, source=deltas)
+        events = stream_events(
+            writer, first, deltas, body.stream_options or StreamOptions(), record
+        )
+        return EventStream(events, source=deltas)
 
     @guarded.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -153,7 +140,7 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
 
     @guarded.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = _parse(_TokenizeBody, data := await _read_body(request))
+        body = _parse(TokenizeBody, data := await _read_body(request))
         with validating():
             is_chat = body.prompt is None
             prompt = (
@@ -166,7 +153,7 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
 
     @guarded.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = _parse(_DetokenizeBody, await _read_body(request))
+        body = _parse(DetokenizeBody, await _read_body(request))
         return JSONResponse({"prompt": await service.detokenize(body.tokens)})
 
     app.include_router(guarded)
@@ -189,44 +176,6 @@ async def _read_body(request: Request) -> bytes:
 def _parse(kind: type[Parsed], data: bytes) -> Parsed:
     with validating():
         return kind.model_validate_json(data)
-
-
-async def _events(
-    writer: Writer,
-    first: Generation,
-    rest: AsyncIterator[Generation],
-    options: StreamOptions,
-    record: RequestRecord,
-) -> AsyncIterator[str]:
-    def encode(delta: Generation) -> str:
-        return _event(writer.chunk([delta], bool(options.continuous_usage_stats)))
-
-    try:
-        yield await encode_delta(encode, first)
-        async for delta in rest:
-            yield await encode_delta(encode, delta)
-        if options.include_usage:
-            yield _event(writer.chunk([], with_usage=True))
-    except MoerayError as error:
-        record.status = error.http_status
-        yield _event(error_body(error.http_status, str(error), error.code))
-    yield "data: [DONE]\n\n"
-
-
-def _event(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"
-
-
-class _EventStream(StreamingResponse):
-    """Closes its source however it ends. Starlette would leave that to the garbage collector."""
-
-    def __init__(self, events: AsyncIterator[str], source: AsyncGenerator[Generation]) -> None:
-        super().__init__(events, media_type="text/event-stream")
-        self._source = source
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._source):
-            await super().__call__(scope, receive, send)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from moeray.client.clients import DEFAULT_ADDRESS, Client
+from moeray.client import DEFAULT_ADDRESS, Client
 from router_service.cli.prometheus import query_loads
 from router_service.cli.status import Server
 from router_service.cli.terminal import show_result

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from moeray.client.clients import DEFAULT_ADDRESS, Client
+from moeray.client import DEFAULT_ADDRESS, Client
 from router_service.cli.terminal import show_result
 from router_service.cli.views import actor_table, describe
 

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from moeray import Load, Status, Timeout, Unavailable
-from moeray.client.clients import DEFAULT_ADDRESS, Client
+from moeray.client import DEFAULT_ADDRESS, Client
 from router_service.cli.status import Server
 from router_service.cli.terminal import printable, results, show_result
 from router_service.cli.views import actor_table, describe, heat_map

@@ -18,11 +18,11 @@ from expert_actors.failures import explain
 from expert_actors.nodes import HEAD, ON_HEAD, live_nodes
 from expert_actors.pool.lifetime import PoolOwner
 from moeray.errors import MoerayError, StartupError
-from router_service.api.access import secure_settings
 from router_service.launch.application import count_devices
 from router_service.launch.deployment import build_application, router_place
 from router_service.launch.worker_setup import worker_variables
 from router_service.planning.plan import Plan
+from router_service.service.access import secure_settings
 from router_service.settings import ClusterSettings, Settings, load_cluster_settings
 
 _NODE_WAIT_SECONDS = 1800  # a new cloud machine has to boot and install torch

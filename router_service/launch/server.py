@@ -14,7 +14,6 @@ import psutil
 
 from moeray import Client
 from moeray.errors import MoerayError, StartupError
-from router_service.api.access import secure_settings
 from router_service.launch.children import reap_children
 from router_service.launch.logs import configure_logging
 from router_service.launch.ports import Ports, check_listeners, hold_ports
@@ -29,6 +28,7 @@ from router_service.launch.signals import (
 from router_service.launch.worker_setup import collect_garbage_rarely
 from router_service.planning.budgets import require_memory_to_start
 from router_service.planning.plan import Devices, Plan
+from router_service.service.access import secure_settings
 from router_service.settings import Settings
 
 

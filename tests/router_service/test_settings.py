@@ -1,7 +1,7 @@
 import pytest
 
 from moeray.errors import StartupError, Unauthenticated
-from router_service.api.access import Access, secure_settings
+from router_service.service.access import Access, secure_settings
 from router_service.settings import Settings, load_settings
 
 

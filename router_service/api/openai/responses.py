@@ -4,17 +4,17 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from moeray.results import Generation, TokenLogprob
 from moeray.text.detokenizer import TextOffsets
+from moeray.text.echo import PromptText
 from moeray.text.grammars import Grammars
-from moeray.text.request import MAX_VALUES, GenerationRequest, Prompt
+from moeray.text.request import GenerationRequest
 from moeray.text.tokenizer import Tokenizer
 from router_service.api.openai.body import Json
 
 
-class Writer(ABC):
+class ResponseWriter(ABC):
     """Writes the response to one request, whole or chunk by chunk."""
 
     def __init__(self, id: str, model: str, request: GenerationRequest, kind: str) -> None:
@@ -58,7 +58,7 @@ class Writer(ABC):
     def _content(self, delta: Generation, first: bool) -> Json: ...
 
 
-class ChatWriter(Writer):
+class ChatWriter(ResponseWriter):
     """The response of /v1/chat/completions."""
 
     def __init__(
@@ -94,34 +94,7 @@ class ChatWriter(Writer):
         return {"token": entry.text, "logprob": entry.logprob, "bytes": data}
 
 
-@dataclass(frozen=True)
-class PromptText:
-    """What a completion's text and its offsets need to know of its prompt."""
-
-    tokens: list[int]
-    echo: str = ""
-    offsets: tuple[int, ...] = ()  # of each token in `echo`, if logprobs are wanted
-
-
-def read_prompt_texts(
-    tokenizer: Tokenizer, request: GenerationRequest, echo: bool
-) -> list[PromptText]:
-    def read(prompt: Prompt) -> PromptText:
-        tokens = prompt.token_ids or tokenizer.encode(prompt.text, MAX_VALUES, add_special=True)
-        if not echo:
-            return PromptText(tokens)
-        text = prompt.text or tokenizer.decode(tokens, special=True)
-        if request.logprobs is None:
-            return PromptText(tokens, text)
-        if prompt.text:
-            return PromptText(tokens, text, tuple(tokenizer.offsets(text)))
-        offsets = TextOffsets(lambda some: tokenizer.decode(some, special=True), [])
-        return PromptText(tokens, text, tuple(map(offsets.push, tokens)))
-
-    return list(map(read, request.prompts))
-
-
-class CompletionWriter(Writer):
+class CompletionWriter(ResponseWriter):
     """The response of /v1/completions."""
 
     def __init__(
