@@ -9,7 +9,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from moeray.checkpoint import saved_layer
-from moeray.checkpoint.families import FAMILIES, TWIN_KEYS
+from moeray.checkpoint.families import FAMILIES
 from moeray.checkpoint.files import LAYER_TYPE, QUANTISATION_FILES, read_json, read_json_if_any
 from moeray.checkpoint.rope import merge_rope_scaling
 from moeray.errors import StartupError
@@ -40,7 +40,7 @@ def read_spec(folder: Path) -> ModelSpec | SavedLayerSpec:
         _refuse_other_quantisation(folder, settings)
         settings = merge_rope_scaling(settings)
         spec = _describe(settings)
-        for own, twin in TWIN_KEYS.get(family, {}).items():
+        for own, twin in FAMILIES[family].twin_keys.items():
             without = {key: value for key, value in settings.items() if key != own}
             if own in settings and twin in settings and _describe(without) != spec:
                 raise ValueError(f"{own} and {twin} disagree")
@@ -69,7 +69,8 @@ def read_end_tokens(folder: Path) -> frozenset[int]:
 
 
 def _describe(settings: dict[str, Any]) -> ModelSpec:
-    return FAMILIES[settings["model_type"]](AutoConfig.for_model(**copy.deepcopy(settings)))
+    config = AutoConfig.for_model(**copy.deepcopy(settings))
+    return FAMILIES[settings["model_type"]].describe(config)
 
 
 def _refuse_other_quantisation(folder: Path, settings: dict[str, Any]) -> None:
