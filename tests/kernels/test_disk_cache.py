@@ -11,7 +11,7 @@ from moeray.kernels.cache_files import writable_folder
 from moeray.kernels.jit import kernel
 
 TRITON = """
-import pathlib, triton, triton.language as tl
+import os, pathlib, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
 from moeray.kernels.triton.disk_cache import use_checked_cache
 
@@ -25,8 +25,10 @@ def build():
 
 hits = []
 triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+environment = dict(os.environ)
 use_checked_cache()
 first = build()
+assert os.environ == environment
 paths = {name.rpartition(".")[2]: pathlib.Path(path) for name, path in first.metadata_group.items()}
 for damage in (
     lambda: None,

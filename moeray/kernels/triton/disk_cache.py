@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import triton
 from triton.runtime.cache import FileCacheManager
 
 from moeray.kernels.cache_files import read_intact, writable_folder, write_checked
@@ -11,14 +12,25 @@ from moeray.machine import kernel_cache
 
 
 def use_checked_cache() -> None:
-    """Triton reads these variables at each compilation. A user's own manager is left in place."""
-    wanted = Path(os.environ.get("TRITON_CACHE_DIR") or kernel_cache() / "triton")
-    os.environ["TRITON_CACHE_DIR"] = str(writable_folder(wanted))
-    os.environ.setdefault("TRITON_CACHE_MANAGER", f"{__name__}:{CheckedCache.__name__}")
+    """Makes Triton use `CheckedCache`, unless the user has chosen a manager.
+
+    This may be a user's own process, so the environment must stay as it is. Triton copies a knob
+    there if it is a string, such as the cache's folder, but not if it is a class.
+    """
+    if triton.knobs.cache.manager_class is None:
+        triton.knobs.cache.manager_class = CheckedCache
 
 
 class CheckedCache(FileCacheManager):  # type: ignore[misc]
     """The files of one kernel. Triton's own manager takes any file that exists for a good one."""
+
+    def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
+        if override or dump:  # Triton's debugging aids have folders of their own
+            super().__init__(key, override, dump)
+            return
+        wanted = Path(os.environ.get("TRITON_CACHE_DIR") or kernel_cache() / "triton")
+        self.key = key
+        self.cache_dir = str(writable_folder(wanted) / key)
 
     def has_file(self, filename: str) -> bool:
         return read_intact(Path(self.cache_dir, filename)) is not None
