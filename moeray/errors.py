@@ -7,7 +7,7 @@ from grpc import StatusCode
 
 
 class MoerayError(Exception):
-    """Something went wrong, and the message says what."""
+    """The base of all errors whose message is written for the user."""
 
     grpc_status = StatusCode.INTERNAL
     http_status = HTTPStatus.INTERNAL_SERVER_ERROR
@@ -22,16 +22,18 @@ class InvalidRequest(MoerayError):
 
 
 class ContextLengthExceeded(InvalidRequest):
-    """The prompt leaves no room for an answer. LiteLLM matches the words, LangChain the code."""
+    """The prompt leaves no room for an answer.
+
+    LiteLLM recognises this error by the words of its message, and LangChain by its code.
+    """
 
     code = "context_length_exceeded"
 
     def __init__(self, prompt_tokens: int, max_model_len: int) -> None:
-        length = (
-            "more"
-            if prompt_tokens > max_model_len
-            else "that many, which leaves no room for an answer"
-        )
+        if prompt_tokens > max_model_len:
+            length = "more"
+        else:
+            length = "that many, which leaves no room for an answer"
         super().__init__(
             f"This model's maximum context length is {max_model_len} tokens, and the prompt has "
             f"{length}. Shorten the prompt."
@@ -85,6 +87,7 @@ class StartupError(MoerayError):
 
 
 def from_grpc_status(status: StatusCode, message: str) -> MoerayError:
+    """Returns the error that a server raised when it sent `status`."""
     for kind in (
         InvalidRequest,
         Unauthenticated,
@@ -100,7 +103,7 @@ def from_grpc_status(status: StatusCode, message: str) -> MoerayError:
 
 
 def presentable(error: Exception) -> MoerayError:
-    """What a client is told. Of an unforeseen error it gets the kind, and the log the rest."""
+    """Returns the error to show a client. An unexpected one is logged, and only named."""
     if isinstance(error, MoerayError):
         return error
     logging.getLogger("moeray").error("A request failed.", exc_info=error)

@@ -1,9 +1,7 @@
-"""What the server answers, as the router builds it and as the clients return it."""
+"""The results of requests, as the engine builds them and as the clients return them."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import groupby
-from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +22,8 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call of a tool, as the model made it."""
+
     id: str
     name: str
     arguments: str  # a JSON object
@@ -31,7 +31,7 @@ class ToolCall:
 
 @dataclass(frozen=True, eq=False)
 class Generation:
-    """An answer, or one delta of a streamed answer."""
+    """An answer, or a delta: what one message of a stream adds to an answer."""
 
     text: str
     token_ids: list[int]
@@ -59,13 +59,15 @@ class Generation:
 
     @classmethod
     def join_each(cls, deltas: Sequence["Generation"]) -> list["Generation"]:
-        """The answers that a stream's deltas make up, in order."""
-        index = attrgetter("index")
-        return [cls.join(list(own)) for _, own in groupby(sorted(deltas, key=index), index)]
+        """Join a stream's deltas into one answer for each `index`, in order."""
+        by_index: dict[int, list[Generation]] = {}
+        for delta in deltas:
+            by_index.setdefault(delta.index, []).append(delta)
+        return [cls.join(by_index[index]) for index in sorted(by_index)]
 
     @classmethod
     def join(cls, deltas: Sequence["Generation"]) -> "Generation":
-        """The whole answer that a stream's deltas make up."""
+        """Join the deltas of one answer into the whole answer."""
         routed = [delta.routed_experts for delta in deltas if delta.routed_experts is not None]
         return cls(
             text="".join(delta.text for delta in deltas),
@@ -84,7 +86,7 @@ class Generation:
 
 @dataclass(frozen=True, eq=False)
 class LayerOutput:
-    """What one MoE layer makes of some hidden states."""
+    """The output of one MoE layer, with the routing that made it."""
 
     output: NDArray[np.float32]  # [rows, hidden]
     experts: NDArray[np.int32]  # [rows, top_k], best first
@@ -119,7 +121,7 @@ class RouterStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """The server. protos/moeray/v1/admin.proto describes the fields."""
+    """The state of a server. protos/moeray/v1/admin.proto describes the fields."""
 
     model: str
     layers: int
@@ -152,7 +154,7 @@ class Status:
 
 @dataclass(frozen=True, eq=False)
 class Load:
-    """What the routers have counted since they started."""
+    """The tokens that the routers have counted since they started."""
 
     expert_tokens: NDArray[np.int64]  # [MoE layers, experts]
     prompt_tokens: int

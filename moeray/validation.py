@@ -1,10 +1,10 @@
-"""Puts pydantic's findings into one sentence."""
+"""Puts a pydantic validation error into one sentence."""
 
 from pydantic import ValidationError
 
 
 def describe(error: ValidationError) -> str:
-    """The first thing that is wrong, by the name of its field."""
+    """Returns the first problem, after the path of its field."""
     problem = error.errors(include_input=False, include_url=False)[0]
     place = ".".join(str(part)[:60] for part in problem["loc"])
     message = problem["msg"].removeprefix("Value error, ")

@@ -15,9 +15,9 @@ from moeray.results import Generation, LayerOutput, Load, Rebalance, Status
 
 
 class AsyncClient(BaseClient):
-    """`Client` for asyncio. Create it inside the event loop that will use it."""
+    """The `Client` for asyncio, with the same methods. Create it in the loop that will use it."""
 
-    _channels = grpc.aio
+    _grpc = grpc.aio
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         check_one_answer(options)
@@ -56,31 +56,31 @@ class AsyncClient(BaseClient):
         self, layer: int, hidden_states: ArrayLike, experts: ArrayLike, weights: ArrayLike
     ) -> NDArray[np.float32]:
         with self._translating_errors():
-            answer = await self._run_experts(layer, hidden_states, experts, weights)
-            return wire.decode_tensor(answer.output).copy()
+            response = await self._run_experts(layer, hidden_states, experts, weights)
+            return wire.decode_tensor(response.output).copy()
 
     async def status(self) -> Status:
         with self._translating_errors():
-            return wire.decode_status(await self._administer("GetStatus"))
+            return wire.decode_status(await self._call_admin("GetStatus"))
 
     async def load(self) -> Load:
         with self._translating_errors():
-            return wire.decode_load(await self._administer("GetLoad"))
+            return wire.decode_load(await self._call_admin("GetLoad"))
 
     async def scale(self, actors: int) -> None:
         with self._translating_errors():
-            await self._administer("Scale", actors=actors)
+            await self._call_admin("Scale", actors=actors)
 
     async def drain(self, actor: int) -> None:
         with self._translating_errors():
-            await self._administer("Drain", actor=actor)
+            await self._call_admin("Drain", actor=actor)
 
     async def rebalance(
         self, loads: ArrayLike | None = None, *, dry_run: bool = False
     ) -> Rebalance:
         with self._translating_errors():
-            answer = await self._administer("Rebalance", loads=loads, dry_run=dry_run)
-            return wire.decode_rebalance(answer)
+            response = await self._call_admin("Rebalance", loads=loads, dry_run=dry_run)
+            return wire.decode_rebalance(response)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -15,13 +15,13 @@ from moeray.results import Generation, LayerOutput, Load, Rebalance, Status
 
 
 class Client(BaseClient):
-    """Talks to the server at `address`: HOST:PORT, or tls://HOST:PORT.
+    """A client of the server at `address`: HOST:PORT, or tls://HOST:PORT.
 
     `timeout` bounds each call, in seconds. The keys default to MOERAY_API_KEY and MOERAY_ADMIN_KEY.
     Calls raise a `MoerayError` when they fail. Threads may share a client.
     """
 
-    _channels = grpc
+    _grpc = grpc
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Continue text or token ids, or answer chat messages."""
@@ -31,7 +31,7 @@ class Client(BaseClient):
     def generate_many(
         self, prompts: Sequence[Prompt], **options: Unpack[Options]
     ) -> list[Generation]:
-        """The `n` answers to the first of `prompts`, then those to the next."""
+        """Return the `n` answers to the first of `prompts`, then those to the next."""
         with self._translating_errors():
             return wire.decode_generations(self._generate(prompts, options))
 
@@ -46,12 +46,12 @@ class Client(BaseClient):
             call.cancel()
 
     def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
-        """The tokens that `generate` would start from."""
+        """Return the tokens that `generate` would start from."""
         with self._translating_errors():
             return list(self._tokenize(prompt, options).token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        """Their text, with any special tokens."""
+        """Return the text of `token_ids`, with any special tokens."""
         with self._translating_errors():
             return str(self._detokenize(token_ids).text)
 
@@ -63,36 +63,36 @@ class Client(BaseClient):
     def run_experts(
         self, layer: int, hidden_states: ArrayLike, experts: ArrayLike, weights: ArrayLike
     ) -> NDArray[np.float32]:
-        """The sum of each row's `experts` [rows, top_k] by their `weights`, with no gate."""
+        """Sum each row's `experts` [rows, top_k] by their `weights`, with no gate."""
         with self._translating_errors():
-            answer = self._run_experts(layer, hidden_states, experts, weights)
-            return wire.decode_tensor(answer.output).copy()
+            response = self._run_experts(layer, hidden_states, experts, weights)
+            return wire.decode_tensor(response.output).copy()
 
     def status(self) -> Status:
         """Describe the model and the expert actors."""
         with self._translating_errors():
-            return wire.decode_status(self._administer("GetStatus"))
+            return wire.decode_status(self._call_admin("GetStatus"))
 
     def load(self) -> Load:
-        """The tokens that each expert has had."""
+        """Return how many tokens each expert has had."""
         with self._translating_errors():
-            return wire.decode_load(self._administer("GetLoad"))
+            return wire.decode_load(self._call_admin("GetLoad"))
 
     def scale(self, actors: int) -> None:
         """Grow or shrink the pool while it serves. Returns when the experts have moved."""
         with self._translating_errors():
-            self._administer("Scale", actors=actors)
+            self._call_admin("Scale", actors=actors)
 
     def drain(self, actor: int) -> None:
         """Move an actor's experts elsewhere and end it, which leaves the pool one smaller."""
         with self._translating_errors():
-            self._administer("Drain", actor=actor)
+            self._call_admin("Drain", actor=actor)
 
     def rebalance(self, loads: ArrayLike | None = None, *, dry_run: bool = False) -> Rebalance:
         """Balance for `loads` [layers, experts], or by default for the recent load."""
         with self._translating_errors():
-            answer = self._administer("Rebalance", loads=loads, dry_run=dry_run)
-            return wire.decode_rebalance(answer)
+            response = self._call_admin("Rebalance", loads=loads, dry_run=dry_run)
+            return wire.decode_rebalance(response)
 
     def close(self) -> None:
         self._channel.close()

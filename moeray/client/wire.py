@@ -46,15 +46,16 @@ def encode_tensor(array: NDArray[np.float32] | NDArray[np.int32]) -> pb.Tensor:
 
 
 def decode_tensor(tensor: pb.Tensor) -> NDArray[Any]:
-    """The array is read-only."""
+    """Returns a read-only view of the tensor's data, after checking its type and shape."""
     dtype = _DTYPES.get(tensor.data_type)
     if dtype is None:
         raise InvalidRequest("The tensor is missing, or has no known data_type.")
     if len(tensor.shape) > _MAX_AXES or not all(0 <= size < 2**31 for size in tensor.shape):
         raise InvalidRequest(f"A shape has at most {_MAX_AXES} sizes, each from 0 to 2^31 - 1.")
-    shape, data = list(tensor.shape), tensor.data
+    shape = list(tensor.shape)
+    data = tensor.data  # each access copies it
     size = math.prod(shape) * dtype.itemsize
-    if not size:
+    if size == 0:
         raise InvalidRequest(f"The tensor of shape {shape} is empty.")
     if size != len(data):
         raise InvalidRequest(f"A tensor of shape {shape} needs {size} bytes, not {len(data)}.")
@@ -157,4 +158,5 @@ def decode_rebalance(message: admin_pb2.RebalanceResponse) -> Rebalance:
 
 
 def _values_for(result: type[Any], message: Message) -> dict[str, Any]:
+    """Returns the message's value for each field of the dataclass `result`."""
     return {field.name: getattr(message, field.name) for field in fields(result)}

@@ -41,19 +41,32 @@ Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastAPI:
-    """`list_routers` has their addresses, or none if this one is reached directly."""
+    """Builds the app with OpenAI's routes, the health check and the metrics.
+
+    `list_routers` returns the routers' addresses, or none if this one is reached directly.
+    """
+
+    service = admin.service
+    access = Access(admin.settings)
+    max_model_len = admin.plan.cache.positions
+    checkpoint = admin.plan.model.files.name
+    model = admin.settings.served_model_name or checkpoint
+    card = {
+        "id": model,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "moeray",
+        "root": checkpoint,
+        "max_model_len": max_model_len,
+    }
 
     async def check_key(request: Request) -> None:
         access.check_user(request.headers.get("authorization"))
 
-    service, access, longest = admin.service, Access(admin.settings), admin.plan.cache.positions
-    app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(check_key)])
-    source, started = admin.plan.model.files.name, int(time.time())
-    model = admin.settings.served_model_name or source
-    card = {"id": model, "object": "model", "created": started, "owned_by": "moeray"}
-    card |= {"root": source, "max_model_len": longest}
-    for kind in HTTPException, ClientDisconnect, MoerayError, Exception:
-        app.add_exception_handler(kind, _error_response)
+    app = FastAPI(openapi_url=None)
+    guarded = APIRouter(dependencies=[Depends(check_key)])
+    for error_type in HTTPException, ClientDisconnect, MoerayError, Exception:
+        app.add_exception_handler(error_type, _error_response)
     # The last of these sees a request first.
     if origins := admin.settings.origins:
         app.add_middleware(
@@ -68,7 +81,7 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
     app.add_middleware(LogRequests, service.metrics)
 
     def check_model(name: str | None) -> None:
-        if name not in (None, model, source):
+        if name not in (None, model, checkpoint):
             raise NotFound(f"That model is not served here. This server has {model!r}.")
 
     @app.get("/health")
@@ -84,7 +97,7 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
 
     @guarded.get("/metrics/targets")
     def targets(request: Request) -> list[Json]:
-        """For Prometheus' HTTP service discovery."""
+        """Lists the routers, for Prometheus' HTTP service discovery."""
         return [{"targets": list_routers() or [request.url.netloc]}]
 
     @guarded.get("/v1/models")
@@ -108,7 +121,7 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
             texts = await service.read_again(request, read)
         return CompletionWriter(id, model, request, input_processor.tokenizer, texts)
 
-    async def answer(body: CompletionBody | ChatBody, record: RequestRecord) -> Response:
+    async def respond(body: CompletionBody | ChatBody, record: RequestRecord) -> Response:
         check_model(body.model)
         with validating():
             request = body.translate()
@@ -118,13 +131,13 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
             return Response(
                 await encode_whole(writer.whole, answers), media_type="application/json"
             )
-        async with AsyncExitStack() as unless_streamed:
+        async with AsyncExitStack() as on_error:
             deltas = service.generate(request, record)
-            unless_streamed.push_async_callback(deltas.aclose)
+            on_error.push_async_callback(deltas.aclose)
             # The status line waits for the first delta, so that a refusal gets its own code.
             first = await anext(deltas)
             writer = await new_writer(body, request, record.id)
-            unless_streamed.pop_all()
+            on_error.pop_all()
         events = stream_events(
             writer, first, deltas, body.stream_options or StreamOptions(), record
         )
@@ -132,24 +145,27 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
 
     @guarded.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await answer(_parse(CompletionBody, await _read_body(request)), request.state.record)
+        body = _parse(CompletionBody, await _read_body(request))
+        return await respond(body, request.state.record)
 
     @guarded.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await answer(_parse(ChatBody, await _read_body(request)), request.state.record)
+        body = _parse(ChatBody, await _read_body(request))
+        return await respond(body, request.state.record)
 
     @guarded.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = _parse(TokenizeBody, data := await _read_body(request))
+        data = await _read_body(request)
+        body = _parse(TokenizeBody, data)
         with validating():
-            is_chat = body.prompt is None
-            prompt = (
-                _parse(ChatBody, data).translate()
-                if is_chat
-                else GenerationRequest(text=body.prompt or "")
-            )
+            if body.prompt is None:
+                prompt = _parse(ChatBody, data).translate()
+            else:
+                prompt = GenerationRequest(text=body.prompt)
         tokens = await service.tokenize(prompt, body.add_special_tokens)
-        return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": longest})
+        return JSONResponse(
+            {"tokens": tokens, "count": len(tokens), "max_model_len": max_model_len}
+        )
 
     @guarded.post("/detokenize")
     async def detokenize(request: Request) -> Response:
@@ -161,21 +177,22 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
 
 
 async def _read_body(request: Request) -> bytes:
+    """Reads the body within the size limits, and repairs what would stop the JSON parser."""
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
             check_size(len(body))
-        check_size(values=sum(map(body.count, b",[{")))
-        # A file that was saved on Windows, and is posted as it is, begins with that mark.
+        check_size(values=sum(map(body.count, b",[{")))  # one of these precedes each value
+        # A file that was saved on Windows, and is posted as it is, begins with a byte order mark.
         return replace_lone_surrogate_escapes(bytes(body).removeprefix(codecs.BOM_UTF8))
     finally:
         body.clear()  # or the traceback of an upload that was broken off would keep it
 
 
-def _parse(kind: type[Parsed], data: bytes) -> Parsed:
+def _parse(body_type: type[Parsed], data: bytes) -> Parsed:
     with validating():
-        return kind.model_validate_json(data)
+        return body_type.model_validate_json(data)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -20,7 +20,7 @@ _LOCAL_NAMES = ".localhost", ".host.docker.internal", ".host.containers.internal
 
 @dataclass
 class LogRequests:
-    """Gives each request its record, as `request.state.record`, and logs that at the end."""
+    """Middleware that gives each request a `request.state.record`, and logs it at the end."""
 
     app: ASGIApp
     metrics: RequestMetrics
@@ -32,7 +32,7 @@ class LogRequests:
         scope.setdefault("state", {})["record"] = record
         status = CLIENT_LEFT
 
-        async def send_and_note(message: Message) -> None:
+        async def send_and_record(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -41,21 +41,20 @@ class LogRequests:
             await send(message)
 
         try:
-            return await self.app(scope, receive, send_and_note)
+            return await self.app(scope, receive, send_and_record)
         except Exception:
             record.status = HTTPStatus.INTERNAL_SERVER_ERROR
             raise
         finally:
-            path = getattr(
-                scope.get("route"), "path_format", "-"
-            )  # the path itself is the client's
+            # Log the route's pattern, because the path itself is text that the client wrote.
+            path = getattr(scope.get("route"), "path_format", "-")
             record.route = f"{scope['method']:.10} {path}"
             log_request(record, self.metrics)
 
 
 @dataclass
 class RefuseWebPages:
-    """Keeps the pages that a user visits from using a server that has no key.
+    """Middleware that keeps the pages a user visits from using a server that has no key.
 
     A browser names a page that calls another site in `Origin`. A page can also point its own name
     at 127.0.0.1, and then that name is in `Host`.
@@ -75,13 +74,17 @@ class RefuseWebPages:
         return await self.app(scope, receive, send)
 
     def _foreign_header(self, headers: Headers) -> str | None:
+        """Returns the name of the header that points to another site, if one does."""
         allowed = self.settings.origins
         if "*" in allowed:
             return None
-        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        host = headers.get("host", "localhost").lower()
+        origin = headers.get("origin")
         if origin and origin.lower() not in (*allowed, f"http://{host}", f"https://{host}"):
             return "Origin"
-        return None if self.settings.allow_open_access or self._is_own_host(host) else "Host"
+        if self.settings.allow_open_access or self._is_own_host(host):
+            return None
+        return "Host"
 
     def _is_own_host(self, host: str) -> bool:
         names = {self.settings.host.lower(), *(urlsplit(o).hostname for o in self.settings.origins)}

@@ -23,36 +23,39 @@ _WITH_TENSORS = "Forward", "RunExperts"
 
 @dataclass(frozen=True)
 class Unparsed:
-    """What a handler gets in place of a bad request. A parser that raised would give INTERNAL."""
+    """What a handler gets in place of a message that is too large or malformed.
+
+    Raising in the deserializer would give the client INTERNAL, and not the reason.
+    """
 
     name: str  # of the message's type
     reason: str
 
 
 def add_services(servicer: Any, server: Any) -> None:
+    """Registers the inference and admin services. Users' Serve configs name this function."""
     for module in inference_pb2, admin_pb2:
         (service,) = module.DESCRIPTOR.services_by_name.values()
         handlers: dict[str, Any] = {}
         for method in service.methods:
-            kind = getattr(module, method.input_type.name)
-            streams = method.server_streaming
-            handler = (
-                grpc.unary_stream_rpc_method_handler
-                if streams
-                else grpc.unary_unary_rpc_method_handler
-            )
-            parse = partial(_parse, kind, method.name in _WITH_TENSORS)
-            handlers[method.name] = handler(getattr(servicer, method.name), parse)
+            message_type = getattr(module, method.input_type.name)
+            parse = partial(_parse, message_type, method.name in _WITH_TENSORS)
+            handle = getattr(servicer, method.name)
+            if method.server_streaming:
+                handlers[method.name] = grpc.unary_stream_rpc_method_handler(handle, parse)
+            else:
+                handlers[method.name] = grpc.unary_unary_rpc_method_handler(handle, parse)
         server.add_generic_rpc_handlers(
             (grpc.method_handlers_generic_handler(service.full_name, handlers),)
         )
 
 
-def _parse(kind: type[Message], may_be_large: bool, data: bytes) -> Message | Unparsed:
-    name = kind.DESCRIPTOR.name
+def _parse(message_type: type[Message], may_be_large: bool, data: bytes) -> Message | Unparsed:
+    name = message_type.DESCRIPTOR.name
     try:
-        check_size(0 if may_be_large else len(data))
-        return kind.FromString(data)
+        if not may_be_large:
+            check_size(len(data))
+        return message_type.FromString(data)
     except InvalidRequest as error:
         return Unparsed(name, str(error))
     except DecodeError:

@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Decides who may call what, from the API key and the admin key."""
 
 import hmac
 import ipaddress
@@ -17,7 +17,12 @@ _REFUSALS = {
 
 
 def secure_settings(settings: Settings, address: str) -> Settings:
-    """A proxy on this machine can pass anyone on to loopback, and an API key hints at one."""
+    """Returns settings that are safe for a server which listens at `address`.
+
+    Without an admin key, only a loopback server with no API key leaves its admin service open. A
+    proxy on this machine can pass anyone on to loopback, and an API key hints at one. Every other
+    server gets a random admin key.
+    """
     is_local = ipaddress.ip_address(address).is_loopback
     if not (is_local or settings.api_key or settings.allow_open_access):
         raise StartupError(
@@ -30,21 +35,22 @@ def secure_settings(settings: Settings, address: str) -> Settings:
 
 
 class Access:
-    """Each check takes the value of the Authorization header."""
+    """The checks of a request's key. Each takes the value of the Authorization header."""
 
     def __init__(self, settings: Settings) -> None:
-        self._api, self._admin = settings.api_key, settings.admin_key
+        self._api_key = settings.api_key
+        self._admin_key = settings.admin_key
 
     def check_user(self, header: str | None) -> None:
-        if not _opens(self._api, header):
+        if not _has_key(self._api_key, header):
             raise Unauthenticated(_REFUSALS["api"])
 
     def check_admin(self, header: str | None) -> None:
-        if not _opens(self._admin, header):
+        if not _has_key(self._admin_key, header):
             raise Unauthenticated(_REFUSALS["admin"])
 
 
-def _opens(key: SecretStr | None, header: str | None) -> bool:
+def _has_key(key: SecretStr | None, header: str | None) -> bool:
     if key is None:
         return True
     scheme, _, given = (header or "").partition(" ")

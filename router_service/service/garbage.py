@@ -11,17 +11,18 @@ from weakref import WeakSet
 from moeray.machine import release_freed_memory
 
 _DELAY_SECONDS = 0.5
-_due: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
+_scheduled: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 
 
 def collect_soon() -> None:
-    """This takes milliseconds, because Serve has frozen the objects that the start made."""
-    if (loop := asyncio.get_running_loop()) not in _due:
-        _due.add(loop)
+    """Schedules one collection. It takes milliseconds: Serve has frozen the start-up's objects."""
+    loop = asyncio.get_running_loop()
+    if loop not in _scheduled:
+        _scheduled.add(loop)
         loop.call_later(_DELAY_SECONDS, _collect, loop)
 
 
 def _collect(loop: asyncio.AbstractEventLoop) -> None:
-    _due.discard(loop)
+    _scheduled.discard(loop)
     gc.collect()
     loop.run_in_executor(None, release_freed_memory)

@@ -20,19 +20,25 @@ CLIENT_LEFT = 499  # nginx's status for it
 _HEALTH_CHECK = "GET /health"
 # These are polled, or called for every layer of every token.
 _FREQUENT = {
-    *("GET /metrics", "GET /metrics/targets"),
-    *("gRPC GetStatus", "gRPC GetLoad", "gRPC Forward", "gRPC RunExperts"),
+    "GET /metrics",
+    "GET /metrics/targets",
+    "gRPC GetStatus",
+    "gRPC GetLoad",
+    "gRPC Forward",
+    "gRPC RunExperts",
 }
 
 
 def request_id(given: str | None = None) -> str:
-    """The id that the client or Serve has given a request, if that is fit for a log."""
-    return given if given and re.fullmatch(r"[A-Za-z0-9_.:-]{1,64}", given) else uuid.uuid4().hex
+    """Returns the id that the client or Serve gave, if it is safe to log, or else a new one."""
+    if given and re.fullmatch(r"[A-Za-z0-9_.:-]{1,64}", given):
+        return given
+    return uuid.uuid4().hex
 
 
 @dataclass
 class RequestRecord:
-    """What is known of a request so far."""
+    """The facts for a request's log line, gathered while it runs."""
 
     id: str = field(default_factory=request_id)
     route: str = ""
@@ -45,6 +51,7 @@ class RequestRecord:
     output_tokens: int = 0
 
     def add_delta(self, delta: Generation, counts_prompt: bool) -> None:
+        """Counts a delta's tokens. `counts_prompt` is true for one delta of each prompt."""
         if self.first_token_seconds is None:
             self.first_token_seconds = time.perf_counter() - self.arrived
         if counts_prompt:
@@ -63,7 +70,7 @@ class RequestRecord:
 
 
 def log_request(record: RequestRecord, metrics: RequestMetrics) -> None:
-    """Call it on the event loop, when the request has ended."""
+    """Logs a request that has ended, and counts it if it failed. Call it on the event loop."""
     if record.route == _HEALTH_CHECK:
         level = logging.DEBUG
     elif record.status < HTTPStatus.BAD_REQUEST:

@@ -11,11 +11,13 @@ from moeray.errors import InvalidRequest
 from moeray.results import Generation, TokenLogprob
 from moeray.text.request import MAX_ROUTED, GenerationRequest
 
-MAX_WHOLE_TOKENS, MAX_WHOLE_LOGPROBS = 1 << 22, 1 << 20
+MAX_WHOLE_TOKENS = 1 << 22
+MAX_WHOLE_LOGPROBS = 1 << 20
+_LARGE_TOKENS = 10_000
 
 
 class WholeAnswers:
-    """A request's answers. Iterating unpacks them in order, one at a time."""
+    """The answers of a request that is not streamed. Iterating unpacks them one at a time."""
 
     def __init__(
         self, request: GenerationRequest, max_model_len: int, token_text: Callable[[int], str]
@@ -23,42 +25,54 @@ class WholeAnswers:
         self._request = request
         self._max_model_len = max_model_len
         self._token_text = token_text
-        self._answers: dict[int, _Packed] = {}
-        self._tokens = self._certain_tokens = self._routed = 0
+        self._answers: dict[int, _PackedAnswer] = {}
+        self._num_tokens = 0
+        self._num_certain_tokens = 0
+        self._num_routed = 0
 
     @property
     def is_large(self) -> bool:
         """Whether writing it out takes long enough to hold up the streams."""
         request = self._request
         has_logprobs = request.logprobs is not None or request.prompt_logprobs is not None
-        return has_logprobs or request.routed_experts or self._tokens > 10_000
+        return has_logprobs or request.routed_experts or self._num_tokens > _LARGE_TOKENS
 
     def add(self, delta: Generation) -> None:
         if delta.index not in self._answers:
-            self._answers[delta.index] = _Packed(delta)
+            self._answers[delta.index] = _PackedAnswer(delta)
             if delta.index % self._request.n == 0:
-                self._certain_tokens += self._request.n * self._certain_length(delta.prompt_tokens)
+                self._num_certain_tokens += self._request.n * self._certain_length(
+                    delta.prompt_tokens
+                )
         self._answers[delta.index].add(delta)
-        self._tokens += len(delta.token_ids)
-        self._routed += 0 if delta.routed_experts is None else delta.routed_experts.size
+        self._num_tokens += len(delta.token_ids)
+        if delta.routed_experts is not None:
+            self._num_routed += delta.routed_experts.size
         self._check_size()
 
     def __iter__(self) -> Iterator[Generation]:
         return (self._answers[index].unpack(self._token_text) for index in sorted(self._answers))
 
     def _certain_length(self, prompt_tokens: int) -> int:
-        """An answer that nothing can stop is known to be too long before it has been made."""
-        request, room = self._request, self._max_model_len - prompt_tokens
+        """Returns the length of an answer that nothing can stop early, and 0 for any other.
+
+        Such a request can be refused as too large before its tokens are generated.
+        """
+        request = self._request
+        room = self._max_model_len - prompt_tokens
         if not request.ignore_eos or request.stop or request.stop_token_ids:
             return 0
         return room if request.max_tokens is None else min(request.max_tokens, room)
 
     def _check_size(self) -> None:
-        tokens, top = max(self._tokens, self._certain_tokens), self._request.logprobs
+        tokens = max(self._num_tokens, self._num_certain_tokens)
+        logprobs = 0
+        if self._request.logprobs is not None:
+            logprobs = tokens * (1 + self._request.logprobs)
         for count, limit, unit in [
             (tokens, MAX_WHOLE_TOKENS, "tokens"),
-            (0 if top is None else tokens * (1 + top), MAX_WHOLE_LOGPROBS, "logprobs"),
-            (self._routed, MAX_ROUTED, "routed experts"),
+            (logprobs, MAX_WHOLE_LOGPROBS, "logprobs"),
+            (self._num_routed, MAX_ROUTED, "routed experts"),
         ]:
             if count > limit:
                 raise InvalidRequest(
@@ -67,15 +81,19 @@ class WholeAnswers:
                 )
 
 
-class _Packed:
-    """One answer so far. A logprob takes 8 bytes here, and over 100 as an object."""
+class _PackedAnswer:
+    """One answer so far, in arrays. A logprob takes 8 bytes here, and over 100 as an object."""
 
     def __init__(self, first: Generation) -> None:
-        self._first = self._last = first
-        self._text, self._reasoning = StringIO(), StringIO()
-        self._token_ids, self._routed = array("i"), bytearray()
+        self._first = first
+        self._last = first
+        self._text = StringIO()
+        self._reasoning = StringIO()
+        self._token_ids = array("i")
+        self._routed = bytearray()
         # For each token, its own entry and then its alternatives.
-        self._scored_ids, self._logprobs = array("i"), array("f")
+        self._logprob_ids = array("i")
+        self._logprobs = array("f")
 
     def add(self, delta: Generation) -> None:
         self._last = delta
@@ -87,13 +105,14 @@ class _Packed:
         for chosen in delta.logprobs:
             for entry in chosen, *chosen.top:
                 assert entry.logprob is not None  # only a prompt's first token has none
-                self._scored_ids.append(entry.token_id)
+                self._logprob_ids.append(entry.token_id)
                 self._logprobs.append(entry.logprob)
 
     def unpack(self, token_text: Callable[[int], str]) -> Generation:
-        ids, routed = self._scored_ids, self._first.routed_experts
+        ids = self._logprob_ids
         entries = list(map(TokenLogprob, ids, map(token_text, ids), self._logprobs))
-        width = len(entries) // len(self._token_ids) if entries else 1
+        entries_per_token = len(entries) // len(self._token_ids) if entries else 1
+        routed = self._first.routed_experts
         if routed is not None:
             routed = np.frombuffer(self._routed, routed.dtype).reshape(-1, *routed.shape[1:])
         return replace(
@@ -102,8 +121,8 @@ class _Packed:
             reasoning=self._reasoning.getvalue(),
             token_ids=self._token_ids.tolist(),
             logprobs=[
-                replace(entries[start], top=tuple(entries[start + 1 : start + width]))
-                for start in range(0, len(entries), width)
+                replace(entries[start], top=tuple(entries[start + 1 : start + entries_per_token]))
+                for start in range(0, len(entries), entries_per_token)
             ],
             routed_experts=routed,
             finish_reason=self._last.finish_reason,

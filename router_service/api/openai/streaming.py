@@ -25,6 +25,8 @@ async def stream_events(
     options: StreamOptions,
     record: RequestRecord,
 ) -> AsyncIterator[str]:
+    """Yields an event for each delta. An error after the first is sent as an event too."""
+
     def encode(delta: Generation) -> str:
         return _event(writer.chunk([delta], bool(options.continuous_usage_stats)))
 
@@ -45,7 +47,10 @@ def _event(content: Json) -> str:
 
 
 class EventStream(StreamingResponse):
-    """Closes its source however it ends. Starlette would leave that to the garbage collector."""
+    """A streaming response that closes its source however it ends.
+
+    Starlette would leave that to the garbage collector, and the request would run on until then.
+    """
 
     def __init__(self, events: AsyncIterator[str], source: AsyncGenerator[Generation]) -> None:
         super().__init__(events, media_type="text/event-stream")

@@ -7,6 +7,8 @@ from router_service.api.openai.unsupported import IN_DETOKENIZE, IN_TOKENIZE
 
 
 class TokenizeBody(StrictModel):
+    """The body of /tokenize."""
+
     unsupported = IN_TOKENIZE
 
     prompt: str | None = None  # or else it is a chat's body
@@ -14,6 +16,8 @@ class TokenizeBody(StrictModel):
 
 
 class DetokenizeBody(StrictModel):
+    """The body of /detokenize."""
+
     unsupported = IN_DETOKENIZE
 
     tokens: list[int] = Field(fail_fast=True)

@@ -10,6 +10,7 @@ Unsupported = Mapping[str, tuple[object, ...]]
 
 
 def _unless(*values: object, names: str) -> Unsupported:
+    """Returns entries that refuse each of `names`, unless it has one of `values`."""
     return dict.fromkeys(names.split(), values)
 
 
