@@ -4,8 +4,9 @@ from typing import Any
 
 import ray
 
-HEAD = "node:__internal_head__"  # a resource that only Ray's head node has
-ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {HEAD: 0.001}}
+from expert_actors.ray_internals import HEAD_RESOURCE
+
+ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001}}
 
 
 def live_nodes() -> dict[str, dict[str, float]]:

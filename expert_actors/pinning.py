@@ -14,9 +14,9 @@ from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError
-from ray.experimental import internal_kv
 
-from expert_actors.nodes import HEAD, live_nodes
+from expert_actors.nodes import live_nodes
+from expert_actors.ray_internals import HEAD_RESOURCE, kv_delete, kv_get, kv_put
 from expert_actors.table import SUPERVISOR_NAME
 from moeray.checkpoint.pinned import PinnedCheckpoint
 from moeray.checkpoint.served_model import ServedModel
@@ -40,18 +40,18 @@ class ClusterFindings:
         return cls(f"moeray-checkpoint-{version.id}/")
 
     def get(self, key: str) -> str | None:
-        value = internal_kv._internal_kv_get(self.prefix + key)
+        value = kv_get(self.prefix + key)
         return value.decode() if value else None
 
     def setdefault(self, key: str, value: str) -> str:
-        existed = internal_kv._internal_kv_put(self.prefix + key, value, overwrite=False)
+        existed = kv_put(self.prefix + key, value.encode(), overwrite=False)
         return (self.get(key) or value) if existed else value
 
     def __setitem__(self, key: str, value: str) -> None:
-        internal_kv._internal_kv_put(self.prefix + key, value)
+        kv_put(self.prefix + key, value.encode())
 
     def clear(self) -> None:
-        internal_kv._internal_kv_del(self.prefix, del_by_prefix=True)
+        kv_delete(self.prefix, by_prefix=True)
 
 
 class CheckpointKeeper:
@@ -89,7 +89,7 @@ def open_checkpoint(model: ServedModel) -> PinnedCheckpoint:
 def keeping_on_this_node(model: ServedModel, namespace: str) -> Iterator[None]:
     """Have the node's keeper pin what this process has. It starts, if need be, during the block."""
     node, pinned = ray.get_runtime_context().get_node_id(), []
-    if HEAD not in live_nodes()[node]:
+    if HEAD_RESOURCE not in live_nodes()[node]:
         keeper_class: Any = ray.remote(CheckpointKeeper).options(
             name=f"{_KEEPER_PREFIX}{node}",
             namespace=namespace,

@@ -4,13 +4,11 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
 
-from ray.core.generated import autoscaler_pb2
 from ray.exceptions import RayError
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from expert_actors.nodes import ask_for_devices
+from expert_actors.ray_internals import autoscaler_status
 
 logger = logging.getLogger(__name__)
 
@@ -87,15 +85,9 @@ async def ask_ray(gpus: int, cores: int) -> bool:
     """Only version 2 gives a verdict. Under version 1, which grants what it can, or with no
     autoscaler, the request stands and this waits on."""
     ask_for_devices(gpus, cores)
-    asked_at = (await _cluster_status()).cluster_resource_state.cluster_resource_state_version
+    asked = await asyncio.to_thread(autoscaler_status, _STATUS_TIMEOUT_SECONDS)
     while True:
         await asyncio.sleep(_POLL_SECONDS)
-        verdict = (await _cluster_status()).autoscaling_state
-        if verdict.last_seen_cluster_resource_state_version > asked_at:
-            return not verdict.infeasible_cluster_resource_constraints
-
-
-async def _cluster_status() -> Any:
-    client = internal_kv_get_gcs_client()
-    reply = await asyncio.to_thread(client.get_cluster_status, timeout_s=_STATUS_TIMEOUT_SECONDS)
-    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]
+        status = await asyncio.to_thread(autoscaler_status, _STATUS_TIMEOUT_SECONDS)
+        if status.seen_version > asked.cluster_version:
+            return status.is_feasible

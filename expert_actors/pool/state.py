@@ -3,10 +3,9 @@
 import pickle
 from dataclasses import dataclass, field
 
-from ray.experimental import internal_kv
-
 from expert_actors.nodes import ask_for_devices
 from expert_actors.pool.repair import RepairProgress
+from expert_actors.ray_internals import kv_delete, kv_get, kv_put
 from expert_actors.table import ActorInfo
 from moeray.experts.address import ExpertMask
 
@@ -31,11 +30,11 @@ class PoolState:
     restarts: int = 0
 
     def save(self) -> None:
-        internal_kv._internal_kv_put(self.namespace, pickle.dumps(self))
+        kv_put(self.namespace, pickle.dumps(self))
 
     @staticmethod
     def load(namespace: str) -> "PoolState | None":
-        saved = internal_kv._internal_kv_get(namespace)
+        saved = kv_get(namespace)
         return pickle.loads(saved) if saved else None
 
     @staticmethod
@@ -46,4 +45,4 @@ class PoolState:
 
     @staticmethod
     def erase(namespace: str) -> None:
-        internal_kv._internal_kv_del(namespace)
+        kv_delete(namespace)

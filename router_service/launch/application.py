@@ -9,11 +9,11 @@ from typing import Any
 import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
-from expert_actors.nodes import HEAD, devices_by_node, live_nodes
+from expert_actors.nodes import devices_by_node, live_nodes
 from expert_actors.pool.lifetime import PoolOwner
+from expert_actors.ray_internals import HEAD_RESOURCE, is_serve_running
 from moeray.checkpoint.hub import HubError
 from moeray.checkpoint.pinned import CheckpointChanged
 from moeray.errors import MoerayError, StartupError
@@ -21,7 +21,7 @@ from router_service.api.servicers import SERVICERS
 from router_service.launch.deployment import build_application
 from router_service.launch.ports import Ports
 from router_service.launch.ray_runtime import serve_variables
-from router_service.launch.ray_workarounds import CONTROLLER_VARIABLE
+from router_service.launch.worker_setup import CONTROLLER_VARIABLE
 from router_service.planning.plan import Devices, Plan
 from router_service.settings import Settings
 
@@ -35,7 +35,7 @@ def deployed(plan: Plan, settings: Settings, ports: Ports) -> Iterator[Callable[
     logging.getLogger("ray.serve").disabled = True  # in this process it only narrates the start
     if settings.ray_address:
         _check_cluster()
-    variables = serve_variables(ports) | {CONTROLLER_VARIABLE: "1"}  # see `leave_out_proxy`
+    variables = serve_variables(ports) | {CONTROLLER_VARIABLE: "1"}
     pool = PoolOwner(plan.model, plan.pool)  # the actors load while Serve starts
     try:
         try:
@@ -69,9 +69,9 @@ def count_devices() -> Devices:
 
 
 def _check_cluster() -> None:
-    if HEAD not in live_nodes()[ray.get_runtime_context().get_node_id()]:
+    if HEAD_RESOURCE not in live_nodes()[ray.get_runtime_context().get_node_id()]:
         raise StartupError("Run this on the cluster's head node, where Serve needs its ports.")
-    if _get_global_client(raise_if_no_controller_running=False):
+    if is_serve_running():
         raise StartupError(
             "Ray Serve already runs on this cluster, and its ports cannot be changed while it "
             "does. Stop it with 'serve shutdown'."

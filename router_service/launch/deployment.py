@@ -8,14 +8,12 @@ import logging
 import os
 from typing import Any
 
-import ray
 from ray import serve
-from ray.serve._private.constants import DEFAULT_GRPC_SERVER_OPTIONS, RAY_SERVE_ENABLE_HA_PROXY
-from ray.serve.context import _get_global_client
 
 from expert_actors.nodes import ON_HEAD
 from expert_actors.pinning import keeping_on_this_node, open_checkpoint
 from expert_actors.pool.reservations import ROUTER_GPU_FRACTION
+from expert_actors.ray_internals import configure_ingress, replica_http_addresses
 from moeray.machine import usable_cores
 from router_service.api.grpc_api import GrpcApi, is_worth_logging
 from router_service.planning.plan import Plan
@@ -26,6 +24,7 @@ class Router(GrpcApi):
     def __init__(self, plan: Plan, settings: Settings) -> None:
         os.environ["NUMBA_NUM_THREADS"] = str(usable_cores())
         from moeray.kernels.choose import cpu_backend, gpu_backend
+        from router_service.api.connections import Connection, grpc_server_options
         from router_service.assembly import assemble
         from router_service.launch.pool_client import PoolClient
 
@@ -40,7 +39,7 @@ class Router(GrpcApi):
             super().__init__(assemble(plan, settings, backend, pool, self._checkpoint))
         self._awaits_checkpoint = self.service.admission.problem is not None
         logging.getLogger("ray.serve").addFilter(is_worth_logging)
-        _limit_connections()
+        configure_ingress(Connection, grpc_server_options())
         self._following = asyncio.create_task(pool.follow(self.admin))
 
     async def wind_down(self, timeout: float) -> None:
@@ -56,29 +55,7 @@ class Router(GrpcApi):
     def __serve_build_asgi_app__(self) -> Any:
         from router_service.api.http_api import build_http_app
 
-        return build_http_app(self.admin, self._list_routers)
-
-    def _list_routers(self) -> list[str]:
-        """Their own HTTP addresses, if a proxy stands in front. Only the controller knows them."""
-        if not RAY_SERVE_ENABLE_HA_PROXY:
-            return []
-        client: Any = _get_global_client()
-        name = serve.get_replica_context().app_name
-        groups = ray.get(client._controller.get_target_groups.remote(name, from_proxy_manager=True))
-        targets = (
-            target for group in groups if group.protocol == "HTTP" for target in group.targets
-        )
-        return [f"{target.ip}:{target.port}" for target in targets]
-
-
-def _limit_connections() -> None:
-    """Serve has no options for its ingress servers. It starts them after the router is built."""
-    from uvicorn.protocols.http import auto
-
-    from router_service.api.connections import Connection, grpc_server_options
-
-    auto.AutoHTTPProtocol = Connection
-    DEFAULT_GRPC_SERVER_OPTIONS.extend(grpc_server_options())
+        return build_http_app(self.admin, replica_http_addresses)
 
 
 def router_place(on_head: bool, on_gpu: bool) -> dict[str, Any]:

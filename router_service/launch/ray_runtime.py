@@ -16,20 +16,20 @@ from typing import Any
 
 from platformdirs import user_cache_dir
 
+from expert_actors.ray_internals import (
+    end_daemons_at_once,
+    hide_command_line,
+    init_local_ray,
+    leave_out_monitors,
+    silence_driver,
+)
 from moeray.errors import MoerayError, StartupError
 from moeray.machine import total_memory
 from moeray.text.request import MAX_MESSAGE_BYTES
 from router_service.launch.children import killing_new_descendants
 from router_service.launch.logs import FOLDER_VARIABLE, PIPE_VARIABLE, relayed_to_stderr
 from router_service.launch.ports import Ports
-from router_service.launch.ray_workarounds import (
-    PUBLIC_ADDRESS_VARIABLE,
-    end_daemons_at_once,
-    hide_command_line,
-    leave_out_monitors,
-    quoted_interpreter,
-    silence_driver,
-)
+from router_service.launch.ray_workarounds import PUBLIC_ADDRESS_VARIABLE, quoted_interpreter
 from router_service.launch.signals import STOP_FILE_VARIABLE, stop_signals_blocked
 from router_service.launch.worker_setup import RAY_VARIABLES, worker_variables
 from router_service.settings import Settings
@@ -133,17 +133,14 @@ def _private_ray(home: Path, options: dict[str, Any]) -> Iterator[Path]:
 
 
 def _start(home: Path, options: dict[str, Any]) -> None:
-    import ray
-
     try:
         with stop_signals_blocked():
-            ray.init(
-                "local",
+            init_local_ray(
+                home,
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
                 # Ray would count the whole store as used, and refuse to start in what is left.
-                _memory=total_memory(),
-                _temp_dir=str(home),
+                memory=total_memory(),
                 **options,
             )
     except Exception as error:

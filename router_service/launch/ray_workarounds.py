@@ -1,4 +1,7 @@
-"""What Ray has no option for. tests/served fails without any one of these."""
+"""What Ray has no option for, and can be had without its private API.
+
+tests/served fails without any one of these. `expert_actors.ray_internals` has the rest.
+"""
 
 import os
 import shlex
@@ -7,9 +10,6 @@ import sys
 from typing import Any
 
 PUBLIC_ADDRESS_VARIABLE = "MOERAY_INTERNAL_GRPC_ADDRESS"
-CONTROLLER_VARIABLE = "MOERAY_INTERNAL_CONTROLLER"
-# Ray turns `worker_process_setup_hook` into this for a job, but ignores it in an actor's options.
-SETUP_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 
 
 def narrow_grpc_addresses() -> None:
@@ -56,48 +56,3 @@ def quoted_interpreter() -> dict[str, str]:
     """
     quoted = shlex.quote(sys.executable)
     return {} if quoted == sys.executable else {"py_executable": quoted}
-
-
-def hide_command_line() -> None:
-    """Ray shows it in the cluster's list of jobs for good, and it may have keys."""
-    from ray._private import utils
-
-    utils.get_entrypoint_name = lambda: "moeray"
-
-
-def silence_driver() -> None:
-    """Even with `log_to_driver=False`, Ray prints every worker's death to standard output."""
-    from ray._private import worker
-
-    worker._worker_logs_enabled = False
-
-
-def leave_out_monitors() -> None:
-    """A private Ray needs no autoscaler, no usage reports, and nobody to forward its logs.
-
-    Their three processes take 2 s and 170 MiB, and the last keeps dead workers' files open.
-    """
-    from ray._private.node import Node
-
-    for name in "start_monitor", "start_api_server", "start_log_monitor":
-        setattr(Node, name, lambda *_, **__: None)
-
-
-def end_daemons_at_once() -> None:
-    """`ray.shutdown` would wait a second for each to obey SIGTERM, which ours have blocked."""
-    from ray._private.node import Node
-
-    kill = Node.kill_all_processes
-
-    def kill_at_once(node: Node, **options: bool) -> None:
-        kill(node, **options | {"allow_graceful": False})
-
-    Node.kill_all_processes = kill_at_once  # type: ignore[assignment, method-assign]
-
-
-def leave_out_proxy() -> None:
-    """Serve starts one even when replicas take requests directly, and the router waits for it."""
-    if CONTROLLER_VARIABLE in os.environ:
-        from ray.serve._private.proxy_state import ProxyStateManager
-
-        ProxyStateManager._get_target_nodes = lambda *_: []  # type: ignore[method-assign]

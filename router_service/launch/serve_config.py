@@ -15,8 +15,9 @@ from ray.serve.config import DeploymentActorConfig
 from ray.serve.exceptions import RayServeException
 
 from expert_actors.failures import explain
-from expert_actors.nodes import HEAD, ON_HEAD, live_nodes
+from expert_actors.nodes import ON_HEAD, live_nodes
 from expert_actors.pool.lifetime import PoolOwner
+from expert_actors.ray_internals import HEAD_RESOURCE
 from moeray.errors import MoerayError, StartupError
 from router_service.launch.application import count_devices
 from router_service.launch.deployment import build_application, router_place
@@ -88,7 +89,7 @@ def _choose_nodes(settings: ClusterSettings) -> tuple[dict[str, Any], bool]:
         raise StartupError(
             f"Each router needs a node with a {kind}. There are {len(fit)}, for {settings.routers}."
         )
-    on_head = settings.routers == 1 and any(HEAD in node for node in fit)
+    on_head = settings.routers == 1 and any(HEAD_RESOURCE in node for node in fit)
     return router_place(on_head, kind == "GPU"), on_head
 
 

@@ -3,19 +3,17 @@
 import gc
 import os
 
+from expert_actors.ray_internals import SETUP_HOOK_VARIABLE, leave_out_proxy
 from router_service.launch.logs import (
     FOLDER_VARIABLE,
     LEVEL_VARIABLE,
     PIPE_VARIABLE,
     configure_logging,
 )
-from router_service.launch.ray_workarounds import (
-    SETUP_HOOK_VARIABLE,
-    leave_out_proxy,
-    narrow_grpc_addresses,
-    reuse_http_addresses,
-)
+from router_service.launch.ray_workarounds import narrow_grpc_addresses, reuse_http_addresses
 from router_service.launch.signals import end_worker_on_lone_sigterm
+
+CONTROLLER_VARIABLE = "MOERAY_INTERNAL_CONTROLLER"  # set only for the launcher's Serve controller
 
 # For every process that uses Ray, which reads them as it is imported.
 RAY_VARIABLES = {
@@ -56,7 +54,8 @@ def set_up_worker() -> None:
     collect_garbage_rarely()
     narrow_grpc_addresses()
     reuse_http_addresses()
-    leave_out_proxy()
+    if CONTROLLER_VARIABLE in os.environ:
+        leave_out_proxy()
 
 
 def collect_garbage_rarely() -> None:
