@@ -12,42 +12,46 @@ from contextlib import suppress
 from moeray.grammar import worker
 from moeray.grammar.lark import Grammar
 from moeray.grammar.matcher import Matcher
-from moeray.grammar.worker import EVERY_ANSWER, Job
+from moeray.grammar.protocol import EVERY_ANSWER, Job
 
 _CHECK_SECONDS = 0.05
 
 
 class GrammarCompiler:
-    """Starts a worker for each grammar. Their parent starts with the first, and ends with this."""
+    """The owner of the grammar workers, of which each request with a grammar gets one.
 
-    def __init__(self, tokenizer_json: str, vocab_size: int, end_tokens: list[int]) -> None:
-        self._tokenizer = tokenizer_json, vocab_size, end_tokens
+    They are forked from a parent process, which starts with the first grammar and ends with this
+    object.
+    """
+
+    def __init__(self, tokenizer_json: str, vocab_size: int, eos_token_ids: list[int]) -> None:
+        self._tokenizer_args = tokenizer_json, vocab_size, eos_token_ids
         self._vocab_size = vocab_size
         self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-        self._starting = threading.Lock()
+        self._parent_lock = threading.Lock()
         self._slow_compiles = threading.Semaphore(2)
-        # A process inherits its thread's priority, and `compile` is called on threads of a low one.
-        self._usual_thread = ThreadPoolExecutor(1)
-        self._usual_thread.submit(lambda: None)
+        # A process inherits its thread's priority, and `compile` runs on low-priority threads.
+        self._normal_priority_thread = ThreadPoolExecutor(1)
+        self._normal_priority_thread.submit(lambda: None)  # starts the thread from this one
 
     def compile(self, grammar: Grammar, cancelled: threading.Event) -> Matcher:
         """Blocks until the first mask is there, or `cancelled` is set.
 
         Every grammar gets a short trial at once. Only those that need longer wait for each other.
         """
-        matcher = self._start_worker((grammar, True), cancelled)
+        matcher = self._start_worker(Job(grammar, is_trial=True), cancelled)
         if matcher.is_over_budget:
             with self._slow_compiles:
                 if not cancelled.is_set():
-                    matcher = self._start_worker((grammar, False), cancelled)
+                    matcher = self._start_worker(Job(grammar, is_trial=False), cancelled)
         matcher.mask(EVERY_ANSWER)  # raises if it has failed
         return matcher
 
     def _start_worker(self, job: Job, cancelled: threading.Event) -> Matcher:
         ours, theirs = socket.socketpair()
-        with theirs, self._starting:
+        with theirs, self._parent_lock:
             if self._parent is None or self._parent[0].poll() is not None:
-                self._parent = self._usual_thread.submit(self._start_parent).result()
+                self._parent = self._normal_priority_thread.submit(self._start_parent).result()
             socket.send_fds(self._parent[1], [b"\0"], [theirs.fileno()])
         with suppress(ConnectionError):  # the worker has ended, as `has_mask` will find
             ours.sendall(pickle.dumps(job), socket.MSG_NOSIGNAL)
@@ -66,6 +70,6 @@ class GrammarCompiler:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # or a signal to the server's group would cut its drain
             )
-        ours.sendall(pickle.dumps(self._tokenizer), socket.MSG_NOSIGNAL)
-        ours.recv(1)
+        ours.sendall(pickle.dumps(self._tokenizer_args), socket.MSG_NOSIGNAL)
+        ours.recv(1)  # it has built its tokenizer
         return process, ours

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from llguidance import regex_to_lark
 
-from moeray.grammar.schemas import Schema, enforceable
+from moeray.grammar.schemas import Schema, rewrite_schema
 
 # With free whitespace a model can go on adding it for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -14,10 +14,10 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 
 @dataclass(frozen=True)
 class ToolCallGrammar:
-    """Tool calls: one of `openings`, if there are any, and then a JSON list of calls."""
+    """The grammar of tool calls: one of `openings`, if there are any, and then a JSON list."""
 
     arguments: Mapping[str, Schema]  # by the tool's name; empty if any text may follow
-    many: bool
+    parallel: bool
     openings: Sequence[str] = ()
 
 
@@ -33,34 +33,36 @@ class Grammar:
     def to_lark(self) -> str:
         rules = {}
         if self.json_schema is not None:
-            rules["json"] = _json(self.json_schema)
+            rules["json"] = _json_rule(self.json_schema)
         if self.regex is not None:
             rules["regex"] = f"/{regex_to_lark(self.regex, 'dw')}/"
         if self.choices:
             rules["CHOICE"] = " | ".join(map(_literal, self.choices))
         if self.calls:
-            rules["calls"] = _calls(self.calls)
+            rules["calls"] = _tool_calls_rule(self.calls)
         lines = (f"{name}: {rule}" for name, rule in rules.items())
         return "\n".join([f"start: {' | '.join(rules)}", *lines])
 
 
-def _calls(calls: ToolCallGrammar) -> str:
+def _tool_calls_rule(calls: ToolCallGrammar) -> str:
     opening = f"({' | '.join(map(_literal, calls.openings))})" if calls.openings else ""
     if not calls.arguments:
         return f"{opening} /(?s:.*)/"
-    more = '(", " call)*' if calls.many else ""
-    each = "\n| ".join(_call(name, schema) for name, schema in calls.arguments.items())
-    return f'{opening} "[" call {more} "]"\ncall: {each}'
+    more = '(", " call)*' if calls.parallel else ""
+    alternatives = "\n| ".join(
+        _tool_call_rule(name, schema) for name, schema in calls.arguments.items()
+    )
+    return f'{opening} "[" call {more} "]"\ncall: {alternatives}'
 
 
-def _call(name: str, schema: Schema) -> str:
-    """Each tool's schema is compiled on its own, so that its references still hold."""
+def _tool_call_rule(name: str, schema: Schema) -> str:
+    """Returns one tool's rule. Its schema is compiled alone, so that its references still hold."""
     start = f'{{"name": {_literal(name)}, "arguments": '
-    return f'{_literal(start)} {_json({"type": "object"} | schema)} "}}"'
+    return f'{_literal(start)} {_json_rule({"type": "object"} | schema)} "}}"'
 
 
-def _json(schema: Schema) -> str:
-    return f"%json {json.dumps(enforceable(schema) | {'x-guidance': _JSON_STYLE})}"
+def _json_rule(schema: Schema) -> str:
+    return f"%json {json.dumps(rewrite_schema(schema) | {'x-guidance': _JSON_STYLE})}"
 
 
 def _literal(text: str) -> str:

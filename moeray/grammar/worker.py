@@ -1,9 +1,4 @@
-"""The processes that run grammars. One holds the tokenizer, and forks a worker for each request.
-
-The router sends a worker a pickled `Job`, and then a `TOKEN` for each token of each answer. The
-worker replies to each with an `ANSWER` and the mask for the next token. If the grammar fails, it
-sends `FAILED` and the reason, and ends. If it is over its budget, it only ends.
-"""
+"""The processes that run grammars. One holds the tokenizer, and forks a worker for each request."""
 
 import os
 import pickle
@@ -11,7 +6,6 @@ import resource
 import select
 import signal
 import socket
-import struct
 import sys
 import threading
 from collections import defaultdict
@@ -20,44 +14,41 @@ from typing import NoReturn
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from moeray.grammar.lark import Grammar
+from moeray.grammar.protocol import ANSWER, EVERY_ANSWER, FAILED, TOKEN, Job
 
-TOKEN = struct.Struct("ii")  # the answer's index, and its token
-ANSWER = struct.Struct("i")  # its index
-Job = tuple[Grammar, bool]  # and whether this is a trial, which gets little time to compile
-EVERY_ANSWER, FAILED = -1, -2  # in place of an index
-
-# CPU time. For its masks a worker starts with some, earns more with each, and can save up no more.
-_TRIAL_SECONDS, _COMPILE_SECONDS = 0.1, 5.0
-_MASK_SECONDS, _SECONDS_PER_MASK = 0.5, 0.02
+# Budgets of CPU time.
+_TRIAL_SECONDS = 0.1
+_COMPILE_SECONDS = 5.0
+_MASK_SECONDS = 0.5  # a worker starts with this credit for its masks, and can save up no more
+_SECONDS_PER_MASK = 0.02  # what each mask adds to the credit
 _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 256 << 20  # llguidance follows a schema's references by recursion
 _NICENESS = 5  # steps come first, but a mask should be there by the end of one
 
 
 def main() -> None:
-    """Standard input is a socket. It brings the tokenizer, and then each worker's connection."""
-    router = socket.socket(fileno=sys.stdin.fileno())
-    with router.makefile("rb") as reader:
+    """Runs the parent. Its stdin is a socket that brings the tokenizer, then each connection."""
+    engine = socket.socket(fileno=sys.stdin.fileno())
+    with engine.makefile("rb") as reader:
         tokenizer = LLTokenizer(*pickle.load(reader))
-    router.sendall(b"\0")  # nothing else is sent before this, so `reader` has taken nothing else
+    engine.sendall(b"\0")  # nothing else is sent before this, so `reader` has taken nothing else
     os.nice(_NICENESS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the workers
-    while files := socket.recv_fds(router, 1, 1)[1]:
+    while files := socket.recv_fds(engine, 1, 1)[1]:
         with socket.socket(fileno=files[0]) as connection:
             if os.fork() == 0:
-                router.close()
-                _work(connection, tokenizer)
+                engine.close()
+                _run_worker(connection, tokenizer)
 
 
-def _work(connection: socket.socket, tokenizer: LLTokenizer) -> NoReturn:
-    """It ends as soon as the router hangs up, even in the middle of a mask."""
+def _run_worker(connection: socket.socket, tokenizer: LLTokenizer) -> NoReturn:
+    """Runs a worker until the engine hangs up, which ends it even in the middle of a mask."""
     try:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a panic quotes the grammar
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
         threading.stack_size(_STACK_BYTES)
-        threading.Thread(target=_answer, args=(connection, tokenizer)).start()
+        threading.Thread(target=_serve_masks, args=(connection, tokenizer)).start()
         hang_up = select.poll()
         hang_up.register(connection, select.POLLRDHUP)
         hang_up.poll()
@@ -65,17 +56,17 @@ def _work(connection: socket.socket, tokenizer: LLTokenizer) -> NoReturn:
         os._exit(0)
 
 
-def _answer(connection: socket.socket, tokenizer: LLTokenizer) -> NoReturn:
+def _serve_masks(connection: socket.socket, tokenizer: LLTokenizer) -> NoReturn:
     try:
         reader = connection.makefile("rb")
-        with ThreadPoolExecutor(1, initializer=os.nice, initargs=(_NICENESS,)) as nicer_still:
-            start = nicer_still.submit(_compile, pickle.load(reader), tokenizer).result()
-        _allow(_MASK_SECONDS)
-        _send_mask(connection, EVERY_ANSWER, start)
-        matchers: defaultdict[int, LLMatcher] = defaultdict(start.deep_copy)
+        with ThreadPoolExecutor(1, initializer=os.nice, initargs=(_NICENESS,)) as lower_priority:
+            initial = lower_priority.submit(_compile, pickle.load(reader), tokenizer).result()
+        _set_cpu_budget(_MASK_SECONDS)
+        _send_mask(connection, EVERY_ANSWER, initial)
+        matchers: defaultdict[int, LLMatcher] = defaultdict(initial.deep_copy)
         while message := reader.read(TOKEN.size):
             credit, _ = signal.getitimer(signal.ITIMER_PROF)
-            _allow(min(credit + _SECONDS_PER_MASK, _MASK_SECONDS))
+            _set_cpu_budget(min(credit + _SECONDS_PER_MASK, _MASK_SECONDS))
             answer, token = TOKEN.unpack(message)
             matchers[answer].consume_token(token)
             _send_mask(connection, answer, matchers[answer])
@@ -85,17 +76,17 @@ def _answer(connection: socket.socket, tokenizer: LLTokenizer) -> NoReturn:
         os._exit(0)
 
 
-def _allow(seconds: float) -> None:
-    """After this much more CPU time a signal comes, which ends the process."""
+def _set_cpu_budget(seconds: float) -> None:
+    """Has a signal end the process after this much more CPU time."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def _compile(job: Job, tokenizer: LLTokenizer) -> LLMatcher:
     grammar, is_trial = job
-    _allow(_TRIAL_SECONDS if is_trial else _COMPILE_SECONDS)
+    _set_cpu_budget(_TRIAL_SECONDS if is_trial else _COMPILE_SECONDS)
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(tokenizer, grammar.to_lark(), log_level=0, limits=limits)
-    _allow(_TRIAL_SECONDS if is_trial else _MASK_SECONDS)
+    _set_cpu_budget(_TRIAL_SECONDS if is_trial else _MASK_SECONDS)
     matcher.compute_bitmask()  # the first does much of the work
     return matcher
 

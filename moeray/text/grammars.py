@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections.abc import Sequence
 
 from llguidance import LLTokenizer
 
@@ -18,59 +17,88 @@ _NO_ARGUMENTS = {"additionalProperties": False}
 
 
 class Grammars:
-    """The tokenizer as llguidance sees it, and the workers that run grammars with it."""
+    """A model's structured output: llguidance's view of its tokenizer, and the grammar compiler.
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+    Building that view holds the GIL for a tenth of a second or more, so a server does it at its
+    start. With `lazy` it waits for the first use, which suits a caller with no streams to stall.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, lazy: bool = False) -> None:
         self._tokenizer = tokenizer
-        self._tokens: LLTokenizer | None = None
+        self._vocab_size = vocab_size
+        # Both stay None if llguidance cannot use this tokenizer.
+        self._ll_tokenizer: LLTokenizer | None = None
         self._compiler: GrammarCompiler | None = None
-        if tokenizer.hf_tokenizer is not None and tokenizer.eos_token_ids:
-            size, ends = (
-                max(vocab_size, len(tokenizer.hf_tokenizer)),
-                sorted(tokenizer.eos_token_ids),
-            )
-            description = tokenizer.hf_tokenizer.backend_tokenizer.to_str()
-            try:
-                self._tokens = LLTokenizer(description, size, ends, slices=[])
-                self._compiler = GrammarCompiler(description, size, ends)
-            except ValueError as error:
-                logging.getLogger(__name__).warning("No structured output: %s", error)
+        self._is_loaded = False
+        self._load_lock = threading.Lock()
+        if not lazy:
+            self._ensure_loaded()
 
     def token_bytes(self, token: int) -> bytes:
-        """Unlike its text, these can be part of a character."""
-        if self._tokens is None or self._tokens.is_special_token(token):
+        """Returns a token's bytes. Unlike its text, they can be part of a character."""
+        self._ensure_loaded()
+        if self._ll_tokenizer is None or self._ll_tokenizer.is_special_token(token):
             return self._tokenizer.token_text(token).encode()
-        return self._tokens.decode_bytes([token])
+        return self._ll_tokenizer.decode_bytes([token])
 
     def opening_tokens(self, format: ToolCallFormat | None) -> dict[str, int]:
-        """Those openings of a call that are a single token. A grammar has the others."""
-        tokens = {text: self._tokenizer.encode_marker(text) for text in _openings(format)}
-        return {text: own[0] for text, own in tokens.items() if len(own) == 1}
+        """Returns the openings of a tool call that are one token. The grammar spells the others."""
+        if format is None:
+            return {}
+        encoded = {text: self._tokenizer.encode_marker(text) for text in format.openings}
+        return {text: tokens[0] for text, tokens in encoded.items() if len(tokens) == 1}
 
     def compile(
         self, request: GenerationRequest, format: ToolCallFormat | None, cancelled: threading.Event
     ) -> Matcher | None:
-        """`format` is that of the calls which the model may make. This can take a second."""
+        """Compiles the request's grammar, if it has one. This can take a second.
+
+        `format` is that of the tool calls which the model may make.
+        """
         if not (request.has_format or request.requires_tool_call):
             return None
+        self._ensure_loaded()
         if self._compiler is None:
             raise InvalidRequest("Structured output does not work with this model's tokenizer.")
         return self._compiler.compile(self._grammar(request, format), cancelled)
 
+    def _ensure_loaded(self) -> None:
+        if self._is_loaded:
+            return
+        with self._load_lock:
+            if not self._is_loaded:
+                self._load()
+                self._is_loaded = True
+
+    def _load(self) -> None:
+        hf_tokenizer = self._tokenizer.hf_tokenizer
+        eos_token_ids = sorted(self._tokenizer.eos_token_ids)
+        if hf_tokenizer is None or not eos_token_ids:
+            return
+        vocab_size = max(self._vocab_size, len(hf_tokenizer))
+        tokenizer_json = hf_tokenizer.backend_tokenizer.to_str()
+        try:
+            self._ll_tokenizer = LLTokenizer(tokenizer_json, vocab_size, eos_token_ids, slices=[])
+            self._compiler = GrammarCompiler(tokenizer_json, vocab_size, eos_token_ids)
+        except ValueError as error:
+            logging.getLogger(__name__).warning("No structured output: %s", error)
+
     def _grammar(self, request: GenerationRequest, format: ToolCallFormat | None) -> Grammar:
-        many, tools = request.parallel_tool_calls and not request.tool_name, request.callable_tools
+        parallel = request.parallel_tool_calls and not request.tool_name
+        tools = request.callable_tools
         if request.requires_tool_call:
             schemas = {
-                t.name: _NO_ARGUMENTS if t.parameters is None else t.parameters for t in tools
+                tool.name: _NO_ARGUMENTS if tool.parameters is None else tool.parameters
+                for tool in tools
             }
-            return Grammar(calls=ToolCallGrammar(schemas, many))
-        calls, single = None, self.opening_tokens(format)
-        if format and (openings := [text for text in format.openings if text not in single]):
-            # As without a format, the arguments of a call that is not required are the model's.
-            named = tools if format.is_list else []
-            calls = ToolCallGrammar({tool.name: {} for tool in named}, many, openings)
+            return Grammar(calls=ToolCallGrammar(schemas, parallel))
+
+        calls = None
+        if format:
+            single_tokens = self.opening_tokens(format)
+            openings = [text for text in format.openings if text not in single_tokens]
+            if openings:
+                # As without a format, the arguments of an optional call are left to the model.
+                schemas = {tool.name: {} for tool in tools} if format.is_list else {}
+                calls = ToolCallGrammar(schemas, parallel, openings)
         return Grammar(request.json_schema, request.regex, request.choices, calls)
-
-
-def _openings(format: ToolCallFormat | None) -> Sequence[str]:
-    return format.openings if format else ()

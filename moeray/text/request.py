@@ -1,4 +1,4 @@
-"""The one request type under both protocols, with its limits."""
+"""The request that both protocols translate to, and its limits."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,18 +23,20 @@ from moeray.validation import describe
 MAX_REQUEST_BYTES = 8 << 20
 MAX_MESSAGE_BYTES = 128 << 20  # any gRPC message; Forward's are the large ones
 MAX_VALUES = 1 << 19  # token ids, or values in a JSON body
-LARGE_SIZE = 1 << 16
+LARGE_SIZE = 1 << 16  # requests of a greater `size` are tokenized apart from the others
 MAX_MESSAGES = 10_000
 MAX_ANSWERS = 256
 MAX_TOOLS = 128
 MAX_BIASES = 1024
-MAX_LOGPROBS, MAX_ROUTED = 1 << 19, 1 << 25
+MAX_LOGPROBS = 1 << 19
+MAX_ROUTED = 1 << 25  # entries of `routed_experts`
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_SCHEMA_DEPTH = 64
+_TEMPLATE_CHARACTERS = 100  # about what a chat template adds to a message or a tool call
 
 
-def _parse(value: Any) -> Any:
-    """gRPC carries JSON as text, because protobuf's Struct loses the order of keys."""
+def _parse_json(value: Any) -> Any:
+    """Parses JSON text, which gRPC sends because protobuf's Struct loses the order of keys."""
     if isinstance(value, str):
         _check_schema_size(len(value))
         return from_json(replace_lone_surrogate_escapes(value.encode()), allow_inf_nan=False)
@@ -46,33 +48,41 @@ def _check_schema_size(size: int) -> None:
         raise ValueError(f"it is larger than {MAX_SCHEMA_BYTES >> 10} KiB")
 
 
-def _bounded(value: Any) -> Any:
-    level = [value]
+def _check_json_limits(value: Any) -> Any:
+    level = [value]  # the lists and objects at one depth
     for _ in range(MAX_SCHEMA_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
     if level:
         raise ValueError(f"it is nested more than {MAX_SCHEMA_DEPTH} deep")
     _check_schema_size(len(to_json(value)))
     return value
 
 
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse), AfterValidator(_bounded)]
-TopCount = Annotated[int, Field(ge=0, le=20)]
+JsonObject = Annotated[
+    dict[str, Any], BeforeValidator(_parse_json), AfterValidator(_check_json_limits)
+]
+NumLogprobs = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
 class _FrozenModel(BaseModel):
+    """The base of a request's parts. They are immutable, and refuse unknown fields and NaN."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class MessageToolCall(_FrozenModel):
+    """A tool call that the assistant made in an earlier message."""
+
     id: str = ""
     name: str
     arguments: str = "{}"
 
 
 class ChatMessage(_FrozenModel):
+    """One turn of a conversation."""
+
     role: str = Field(min_length=1)
     content: str = ""
     reasoning: str = ""
@@ -82,13 +92,15 @@ class ChatMessage(_FrozenModel):
 
 
 class Tool(_FrozenModel):
+    """A function that the model may call."""
+
     name: str = Field(pattern=r"^[\w.:-]{1,128}$")
     description: str = ""
     parameters: JsonObject | None = None
 
 
 class Prompt(_FrozenModel):
-    """Only one of the three is given."""
+    """What to continue: text, chat messages or token ids. Only one of the three is given."""
 
     text: str = ""
     messages: list[ChatMessage] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
@@ -148,7 +160,7 @@ class GenerationRequest(SamplingParams, Prompt):
 
     json_schema: JsonObject | None = None
     regex: str | None = Field(default=None, max_length=1 << 14)
-    choices: Annotated[list[str], AfterValidator(_bounded)] = Field(
+    choices: Annotated[list[str], AfterValidator(_check_json_limits)] = Field(
         default=[], max_length=4096, fail_fast=True
     )
 
@@ -158,8 +170,8 @@ class GenerationRequest(SamplingParams, Prompt):
     parallel_tool_calls: bool = True
     template_variables: JsonObject = {}
 
-    logprobs: TopCount | None = None
-    prompt_logprobs: TopCount | None = None
+    logprobs: NumLogprobs | None = None
+    prompt_logprobs: NumLogprobs | None = None
     routed_experts: bool = False
 
     @property
@@ -172,17 +184,16 @@ class GenerationRequest(SamplingParams, Prompt):
 
     @property
     def size(self) -> int:
-        """Roughly how many characters there are to tokenise."""
-        turns = [message for prompt in self.prompts for message in prompt.messages]
-        calls = (call for message in turns for call in message.tool_calls)
-        return (
-            sum(len(prompt.text) + len(prompt.token_ids) for prompt in self.prompts)
-            + sum(
-                len(m.role) + len(m.name) + len(m.content) + len(m.reasoning) + 100 for m in turns
-            )
-            + sum(len(call.name) + len(call.arguments) + 100 for call in calls)
-            + sum(len(tool.description) + len(to_json(tool.parameters)) for tool in self.tools)
-        )
+        """Roughly how many characters there are to tokenize."""
+        size = sum(len(tool.description) + len(to_json(tool.parameters)) for tool in self.tools)
+        for prompt in self.prompts:
+            size += len(prompt.text) + len(prompt.token_ids)
+            for message in prompt.messages:
+                size += len(message.role) + len(message.name) + _TEMPLATE_CHARACTERS
+                size += len(message.content) + len(message.reasoning)
+                for call in message.tool_calls:
+                    size += len(call.name) + len(call.arguments) + _TEMPLATE_CHARACTERS
+        return size
 
     @property
     def requires_tool_call(self) -> bool:
@@ -190,19 +201,25 @@ class GenerationRequest(SamplingParams, Prompt):
 
     @property
     def callable_tools(self) -> list[Tool]:
-        offered = [] if self.tool_choice == "none" else self.tools
-        return [tool for tool in offered if self.tool_name in ("", tool.name)]
+        """The tools that `tool_choice` and `tool_name` let the model call."""
+        if self.tool_choice == "none":
+            return []
+        return [tool for tool in self.tools if self.tool_name in ("", tool.name)]
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        formats = (self.json_schema is not None) + (self.regex is not None) + bool(self.choices)
+        num_formats = [
+            self.json_schema is not None,
+            self.regex is not None,
+            bool(self.choices),
+        ].count(True)
         if len(self.prompts) * self.n > MAX_ANSWERS:
             raise ValueError(f"prompts times n can be at most {MAX_ANSWERS}")
-        if formats > 1:
+        if num_formats > 1:
             raise ValueError("give only one of a JSON schema, a regex and choices")
         if self.requires_tool_call and not self.callable_tools:
             raise ValueError("tool_choice asks for a tool that is not among the tools")
-        if self.ignore_eos and (formats or self.requires_tool_call):
+        if self.ignore_eos and (self.has_format or self.requires_tool_call):
             raise ValueError("ignore_eos cannot go with a format or a required tool call")
         if self.tools and not all(prompt.messages for prompt in self.prompts):
             raise ValueError("tools need chat messages")
@@ -219,6 +236,7 @@ def check_size(size: int = 0, values: int = 0) -> None:
 
 @contextmanager
 def validating() -> Iterator[None]:
+    """Reports pydantic's ValidationError as an InvalidRequest."""
     try:
         yield
     except ValidationError as error:

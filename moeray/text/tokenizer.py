@@ -15,10 +15,11 @@ from moeray.errors import InvalidRequest, StartupError
 from moeray.text.chat.escaping import ESCAPE, unescaping_tokenizer
 from moeray.text.chat.template import ChatTemplate
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
-_MOST_WITH_GIL = 1000
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+_MAX_TOKENS_WITH_GIL = 1000  # more tokens are decoded by a call that releases the GIL
 _PART_CHARACTERS = 1 << 14
-_LONG_TEXT, _MOST_CHARACTERS_PER_TOKEN = 1 << 20, 12  # prose has about 4, and code fewer
+_LONG_TEXT = 1 << 20
+_MAX_CHARACTERS_PER_TOKEN = 12  # prose has about 4, and code fewer
 _TOKENS_PER_CUT = 8  # generous: cutting a word in two adds one or two
 
 
@@ -26,12 +27,12 @@ class Tokenizer:
     """The checkpoint's tokenizer. A checkpoint without one takes token ids and gives no text."""
 
     def __init__(self, folder: Path) -> None:
-        self.hf_tokenizer: Any = None  # transformers' own
+        self.hf_tokenizer: Any = None  # transformers' tokenizer, if the checkpoint has one
         self.template: ChatTemplate | None = None
         self.eos_token_ids = read_end_tokens(folder)
         self.token_text = lru_cache(maxsize=1 << 16)(self._token_text)
-        self._hidden: dict[int, str] = {}
-        if not any((folder / name).exists() for name in _FILES):
+        self._hidden_tokens: dict[int, str] = {}
+        if not any((folder / name).exists() for name in _TOKENIZER_FILES):
             return
         try:
             self.hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -39,13 +40,15 @@ class Tokenizer:
             raise StartupError(f"The tokenizer in {folder} cannot be read: {error}") from None
         self.hf_tokenizer.backend_tokenizer.no_truncation()
         self.hf_tokenizer.backend_tokenizer.no_padding()
-        self.eos_token_ids |= {self.hf_tokenizer.eos_token_id} - {None}
-        self.template = ChatTemplate(self.hf_tokenizer) if self.hf_tokenizer.chat_template else None
-        shown = self.template.markers if self.template else ""
-        self._hidden = {
-            number: token.content
-            for number, token in self.hf_tokenizer.added_tokens_decoder.items()
-            if number in self.eos_token_ids or (token.special and token.content not in shown)
+        if self.hf_tokenizer.eos_token_id is not None:
+            self.eos_token_ids |= {self.hf_tokenizer.eos_token_id}
+        if self.hf_tokenizer.chat_template:
+            self.template = ChatTemplate(self.hf_tokenizer)
+        markers = self.template.markers if self.template else ""
+        self._hidden_tokens = {
+            token_id: token.content
+            for token_id, token in self.hf_tokenizer.added_tokens_decoder.items()
+            if token_id in self.eos_token_ids or (token.special and token.content not in markers)
         }
         controls = self.template.control_tokens if self.template else ()
         self._unescaping = unescaping_tokenizer(self.hf_tokenizer.backend_tokenizer, controls)
@@ -53,20 +56,22 @@ class Tokenizer:
     def encode(
         self, text: str, limit: int, add_special: bool, cancelled: threading.Event | None = None
     ) -> list[int]:
-        """A text of far more than `limit` tokens is cut short, still over it."""
+        """Tokenizes `text`. One of far more than `limit` tokens is cut short, still over it."""
         if self.hf_tokenizer is None:
             raise InvalidRequest("This checkpoint has no tokenizer. Send token ids.")
         backend = self._unescaping if ESCAPE in text else self.hf_tokenizer.backend_tokenizer
-        is_long = len(text) > min(limit, _LONG_TEXT)
-        if is_long and (start := _overlong_start(backend, text, limit, cancelled)):
-            return start
+        if len(text) > min(limit, _LONG_TEXT):
+            first_tokens = _tokens_if_over_limit(backend, text, limit, cancelled)
+            if first_tokens:
+                return first_tokens
         return _encode(backend, text, add_special)
 
     def encode_marker(self, marker: str) -> list[int]:
+        """Tokenizes a short text, such as `<think>`, with no special tokens added."""
         return self.encode(marker, len(marker), add_special=False)
 
     def offsets(self, text: str) -> list[int]:
-        """Where each token of a raw prompt begins in it. A token that is added has no length."""
+        """Returns where each token of a raw prompt begins in it. An added BOS has no length."""
         (encoding,) = self.hf_tokenizer.backend_tokenizer.encode_batch([text])
         ends = [0, *accumulate((end for _, end in encoding.offsets), max)]
         # Some tokenizers report a start past the token's leading space.
@@ -74,35 +79,41 @@ class Tokenizer:
         return list(accumulate(starts, max))
 
     def hidden_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
-        """The tokens that `decode` leaves out, and whose text is in one of these."""
+        """Returns the tokens that `decode` leaves out, and whose text is in one of `texts`."""
         joined = "\0".join(texts)
-        return {token: text for token, text in self._hidden.items() if joined and text in joined}
+        return {
+            token: text for token, text in self._hidden_tokens.items() if joined and text in joined
+        }
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
-        """Special tokens are left out, but for those that mark reasoning and tool calls."""
+        """Returns the text of `tokens`.
+
+        Without `special`, it leaves out the special tokens that mark no reasoning or tool call.
+        """
         if self.hf_tokenizer is None:
             return ""
-        shown = tokens if special else [token for token in tokens if token not in self._hidden]
+        if not special:
+            tokens = [token for token in tokens if token not in self._hidden_tokens]
         backend = self.hf_tokenizer.backend_tokenizer
-        is_long = len(shown) > _MOST_WITH_GIL
-        text: str = (
-            backend.decode_batch([shown], False)[0] if is_long else backend.decode(shown, False)
-        )
-        return text
+        if len(tokens) > _MAX_TOKENS_WITH_GIL:
+            return str(backend.decode_batch([tokens], False)[0])
+        return str(backend.decode(tokens, False))
 
     def _token_text(self, token: int) -> str:
         return self.decode([token], special=True) or f"token_id:{token}"
 
 
-def _overlong_start(
+def _tokens_if_over_limit(
     backend: Any, text: str, limit: int, cancelled: threading.Event | None
 ) -> list[int] | None:
-    """Roughly the first tokens of a text that has clearly more than `limit`.
+    """Returns roughly the first tokens of a text with clearly more than `limit`, or else None.
 
-    It counts them part by part. One call could not be stopped, and takes seconds for a long word.
-    So a text that fits only because it is mostly such words is refused.
+    It tokenizes part by part, because one call cannot be stopped and takes seconds on a long word.
+    A text that fits only because it consists of such words is refused.
     """
-    size, tokens = min(_PART_CHARACTERS, 8 * limit + 64), []
+    size = min(_PART_CHARACTERS, 8 * limit + 64)
+    tokens: list[int] = []
+    # A run of one character gives the same part again and again.
     encode_part = lru_cache(maxsize=1)(lambda part: _encode(backend, part, add_special=False))
     parts = (text[start : start + size] for start in range(0, len(text), size))
     for cuts, part in enumerate(parts, 1):
@@ -112,16 +123,16 @@ def _overlong_start(
         # A cut through an escape leaves its digits, each of which may be a token.
         if len(tokens) > limit + cuts * (_TOKENS_PER_CUT + len(ESCAPE)):
             return tokens
-    if len(text) > max(_LONG_TEXT, _MOST_CHARACTERS_PER_TOKEN * len(tokens)):
+    if len(text) > max(_LONG_TEXT, _MAX_CHARACTERS_PER_TOKEN * len(tokens)):
         raise InvalidRequest(
-            f"The text has over {_LONG_TEXT:,} characters, and over {_MOST_CHARACTERS_PER_TOKEN} "
+            f"The text has over {_LONG_TEXT:,} characters, and over {_MAX_CHARACTERS_PER_TOKEN} "
             "for each token, as long runs of one character do. That takes too long to tokenise."
         )
     return None
 
 
 def _encode(backend: Any, text: str, add_special: bool) -> list[int]:
-    """Unlike `encode`, this lets go of the GIL, and changes nothing that threads share."""
+    """Tokenizes by the batch call, which releases the GIL and changes no shared state."""
     (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special)
     tokens: list[int] = encoding.ids
     return tokens

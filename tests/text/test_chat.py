@@ -33,7 +33,7 @@ def preparers(tmp_path_factory, folder):
     def make(dialect):
         own = save_dialect(dialect, tmp_path_factory.mktemp("t")) if dialect in DIALECTS else folder
         tokenizer = Tokenizer(own)
-        return InputProcessor(tokenizer, Grammars(tokenizer, 270), {}, 270, 2000)
+        return InputProcessor(tokenizer, Grammars(tokenizer, 270, lazy=True), {}, 270, 2000)
 
     return make
 

@@ -15,45 +15,48 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 # Digits come through JSON, a change of case and a template's other filters as they are.
 ESCAPE = f"{secrets.randbelow(10**16):016}"
+_CONTROL_PREFIXES = "<|", "<\N{FULLWIDTH VERTICAL LINE}"
 
 
 def control_tokens(backend: Tokenizer, template: str) -> set[str]:
-    """Many families do not mark all of theirs as special. Other added tokens are ordinary text."""
-    return {
-        text
-        for token in backend.get_added_tokens_decoder().values()
-        if len((text := token.content).strip()) > 1
-        and (
-            token.special
-            or text in template
-            or text.startswith(("<|", "<\N{FULLWIDTH VERTICAL LINE}"))
-        )
-    }
+    """Returns the added tokens that structure a chat. Many families mark only some as special."""
+    controls = set()
+    for token in backend.get_added_tokens_decoder().values():
+        text = token.content
+        is_control = token.special or text in template or text.startswith(_CONTROL_PREFIXES)
+        if is_control and len(text.strip()) > 1:
+            controls.add(text)
+    return controls
 
 
 class Escaper:
-    """Puts `ESCAPE` after the first character of each of some markers."""
+    """A function that puts `ESCAPE` after the first character of each of `markers`."""
 
     def __init__(self, markers: Collection[str]) -> None:
-        starts = (f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _by_first(markers))
-        self._starts = re.compile("|".join(starts) or "(?!)")
+        starts = (
+            f"{re.escape(first)}(?={_trie_pattern(rests)})"
+            for first, rests in _group_by_first_character(markers)
+        )
+        self._starts = re.compile("|".join(starts) or "(?!)")  # that never matches
 
     def __call__(self, value: Any) -> Any:
-        """A copy of a JSON value, with all its strings escaped."""
+        """Returns a copy of a JSON value, with all its strings escaped."""
         if isinstance(value, str):
             return self._starts.sub(lambda start: start[0] + ESCAPE, value)
         if isinstance(value, dict):
             return {self(key): self(each) for key, each in value.items()}
-        return list(map(self, value)) if isinstance(value, list) else value
+        if isinstance(value, list):
+            return list(map(self, value))
+        return value
 
 
 def unescaping_tokenizer(backend: Tokenizer, controls: Collection[str]) -> Tokenizer:
-    """Like `backend`, whose vocabulary it shares, but for escaped text."""
-    own = Tokenizer(backend.model)
-    usual = [backend.normalizer] if backend.normalizer else []
-    own.normalizer = normalizers.Sequence([normalizers.Replace(ESCAPE, ""), *usual])
-    own.pre_tokenizer = backend.pre_tokenizer
-    own.add_tokens(
+    """Returns a tokenizer for escaped text. It shares the vocabulary of `backend`."""
+    unescaping = Tokenizer(backend.model)
+    original = [backend.normalizer] if backend.normalizer else []
+    unescaping.normalizer = normalizers.Sequence([normalizers.Replace(ESCAPE, ""), *original])
+    unescaping.pre_tokenizer = backend.pre_tokenizer
+    unescaping.add_tokens(
         [
             AddedToken(
                 token.content,
@@ -65,16 +68,19 @@ def unescaping_tokenizer(backend: Tokenizer, controls: Collection[str]) -> Token
             for _, token in sorted(backend.get_added_tokens_decoder().items())
         ]
     )
-    return own
+    return unescaping
 
 
-def _any_of(texts: list[str]) -> str:
-    """A pattern in the shape of a trie. A plain one would try a thousand markers at each '<'."""
+def _trie_pattern(texts: list[str]) -> str:
+    """Returns a regex for any of `texts`. A flat one would try a thousand markers at each '<'."""
     if "" in texts:
         return ""
-    return f"(?:{'|'.join(re.escape(first) + _any_of(rests) for first, rests in _by_first(texts))})"
+    branches = (
+        re.escape(first) + _trie_pattern(rests) for first, rests in _group_by_first_character(texts)
+    )
+    return f"(?:{'|'.join(branches)})"
 
 
-def _by_first(texts: Collection[str]) -> list[tuple[str, list[str]]]:
+def _group_by_first_character(texts: Collection[str]) -> list[tuple[str, list[str]]]:
     groups = groupby(sorted(texts), key=lambda text: text[0])
     return [(first, [text[1:] for text in group]) for first, group in groups]

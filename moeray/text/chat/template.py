@@ -1,8 +1,10 @@
-"""Renders conversations with a model's own template, whose habits it learns by trying it."""
+"""Renders chats with a model's template, after a trial chat has shown what that supports."""
 
 import inspect
 import json
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import astuple
 from typing import Any
 
 from pydantic_core import from_json
@@ -24,12 +26,12 @@ _REASONING_MARKERS = {  # by the token that gives it away
         answer_opening="<|channel|>final<|message|>",
     ),
 }
-_FORMATS = {  # by how the template writes the trial call
+_TOOL_CALL_FORMATS = {  # by how the template writes the trial call
     "<function=trial_call>\n<parameter=key>\nvalue": tool_calls.PADDED_XML,
     "<function=trial_call>": tool_calls.XML,
     '<tool_call>\n{"name": "trial_call"': tool_calls.HERMES,
 }
-_TRIAL = [
+_TRIAL_CHAT = [
     ChatMessage(role="user", content="?"),
     ChatMessage(
         role="assistant",
@@ -37,6 +39,9 @@ _TRIAL = [
     ),
     ChatMessage(role="tool", content="!"),
 ]
+_TRIAL_TOOL = Tool(
+    name="trial_tool", description="?", parameters={"type": "object", "properties": {}}
+)
 _TOOLS_NOTE = (
     'You can call these tools. To do so, answer with only a JSON list of {"name": ..., '
     '"arguments": ...}.\n'
@@ -48,47 +53,43 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
-        self._reserved -= {"documents"}
-        added, source = tokenizer.get_added_vocab(), str(tokenizer.chat_template)
-        self._knows_developer = "developer" in source
-        self.reasoning_markers = next(
-            (t for token, t in _REASONING_MARKERS.items() if token in added and token in source),
-            None,
-        )
+        self._reserved_variables = {
+            "messages",
+            *inspect.signature(tokenizer.apply_chat_template).parameters,
+        }
+        self._reserved_variables -= {"documents"}
+        source = str(tokenizer.chat_template)
+        added_tokens = tokenizer.get_added_vocab()
+        self._has_developer_role = "developer" in source
+        self.reasoning_markers = _detect_reasoning_markers(source, added_tokens)
 
-        tool = Tool(
-            name="trial_tool", description="?", parameters={"type": "object", "properties": {}}
-        )
-        self._shows_tools = tool.name in self._try(_TRIAL[:1], tool)
-        written = self._try(_TRIAL, tool)
-        self._shows_calls = "trial_call" in written
-        self.tool_call_format = next((f for sign, f in _FORMATS.items() if sign in written), None)
-        if "<|tool_call|>" in added:
-            is_first = "assistant_tool_call" in source
-            self.tool_call_format = tool_calls.GRANITE_3_0 if is_first else tool_calls.GRANITE_3_1
+        self._renders_tools = _TRIAL_TOOL.name in self._render_trial(_TRIAL_CHAT[:1])
+        trial = self._render_trial(_TRIAL_CHAT)
+        self._renders_tool_calls = "trial_call" in trial
+        self.tool_call_format = _detect_tool_call_format(source, added_tokens, trial)
 
         self.control_tokens = control_tokens(tokenizer.backend_tokenizer, source)
         self._escape = Escaper(self.control_tokens)
-        self._escape_but_answers_markers = Escaper(self.control_tokens - {*self._markers()})
+        self._escape_except_markers = Escaper(self.control_tokens - {*self._markers()})
 
     @property
     def markers(self) -> str:
-        """Text that holds every token which an answer must show, even if that is special."""
+        """The reasoning and tool call markers, joined. Their tokens are decoded even if special."""
         return "".join(self._markers())
 
     def render(self, messages: list[ChatMessage], request: GenerationRequest) -> str:
-        """The prompt, in which all but the template's own control tokens are escaped."""
-        if reserved := request.template_variables.keys() & self._reserved:
+        """Returns the prompt's text, with all but the template's own control tokens escaped."""
+        reserved = request.template_variables.keys() & self._reserved_variables
+        if reserved:
             raise InvalidRequest(f"{min(reserved)} cannot be given to the chat template.")
         if request.callable_tools and not (request.requires_tool_call or self.tool_call_format):
             raise InvalidRequest(
                 "This model's way of writing tool calls is not known, so tool_choice 'auto' is "
                 "not supported. Use 'required', or name a tool."
             )
-        turns = list(map(self._adapt, messages))
+        turns = list(map(self._to_turn, messages))
         tools = self._escape(list(map(_tool_json, request.tools)))
-        if tools and not self._shows_tools:
+        if tools and not self._renders_tools:
             note = _TOOLS_NOTE + json.dumps(tools, ensure_ascii=False)
             turns[0]["content"] = f"{note}\n\n{turns[0]['content']}"
         try:
@@ -98,9 +99,9 @@ class ChatTemplate:
             raise InvalidRequest(f"The chat template refused the messages: {reason:.300}") from None
 
     def _markers(self) -> list[str]:
-        marks = vars(self.reasoning_markers).values() if self.reasoning_markers else ()
+        reasoning = astuple(self.reasoning_markers) if self.reasoning_markers else ()
         format = self.tool_call_format or tool_calls.PLAIN_LIST
-        return [*marks, *format.openings, format.closing]
+        return [*reasoning, *format.openings, format.closing]
 
     def _render(self, turns: list[Json], tools: list[Json], variables: Json) -> str:
         text: str = self._tokenizer.apply_chat_template(
@@ -108,53 +109,76 @@ class ChatTemplate:
         )
         return text
 
-    def _try(self, messages: list[ChatMessage], tool: Tool) -> str:
+    def _render_trial(self, messages: list[ChatMessage]) -> str:
         with suppress(Exception):
-            return self._render(list(map(_message_json, messages)), [_tool_json(tool)], {})
+            return self._render(list(map(_message_json, messages)), [_tool_json(_TRIAL_TOOL)], {})
         return ""
 
-    def _adapt(self, message: ChatMessage) -> Json:
-        """What the template would drop, it gets as text."""
+    def _to_turn(self, message: ChatMessage) -> Json:
+        """Returns the escaped message. What the template would drop is moved into the content."""
         turn: Json = self._escape(_message_json(message))
-        if message.role in ("assistant", "system", "developer"):  # these quote or ask for answers
-            turn["content"] = self._escape_but_answers_markers(message.content)
-        if message.role == "developer" and not self._knows_developer:
+        if message.role in ("assistant", "system", "developer"):
+            # These quote earlier answers or describe the wanted ones, so their markers are real.
+            turn["content"] = self._escape_except_markers(message.content)
+        if message.role == "developer" and not self._has_developer_role:
             turn["role"] = "system"
-        if message.role == "tool" and not (self._shows_tools or self._shows_calls):
+        if message.role == "tool" and not (self._renders_tools or self._renders_tool_calls):
             turn["role"] = "user"
-        if message.tool_calls and not self._shows_calls:
-            made = [(call.name, _arguments(call)) for call in message.tool_calls]
+        if message.tool_calls and not self._renders_tool_calls:
+            calls = [(call.name, _parse_arguments(call)) for call in message.tool_calls]
             opening = self.tool_call_format.openings[0] if self.tool_call_format else ""
-            turn["content"] += opening + self._escape(tool_calls.write_calls(made))
+            turn["content"] += opening + self._escape(tool_calls.write_calls(calls))
             del turn["tool_calls"]
         return turn
 
 
+def _detect_reasoning_markers(
+    source: str, added_tokens: Collection[str]
+) -> ReasoningMarkers | None:
+    for token, markers in _REASONING_MARKERS.items():
+        if token in added_tokens and token in source:
+            return markers
+    return None
+
+
+def _detect_tool_call_format(
+    source: str, added_tokens: Collection[str], trial: str
+) -> tool_calls.ToolCallFormat | None:
+    if "<|tool_call|>" in added_tokens:
+        return tool_calls.GRANITE_3_0 if "assistant_tool_call" in source else tool_calls.GRANITE_3_1
+    for sample, format in _TOOL_CALL_FORMATS.items():
+        if sample in trial:
+            return format
+    return None
+
+
 def _message_json(message: ChatMessage) -> Json:
-    extras = {
-        "name": message.name,
-        "tool_call_id": message.tool_call_id,
-        "reasoning_content": message.reasoning,
-        "thinking": not message.content and message.reasoning,  # gpt-oss refuses to have both
-        "tool_calls": [
-            {
-                "id": c.id,
-                "type": "function",
-                "function": {"name": c.name, "arguments": _arguments(c)},
-            }
-            for c in message.tool_calls
-        ],
-    }
-    return {"role": message.role, "content": message.content} | {
-        k: v for k, v in extras.items() if v
-    }
+    """Returns the message in the form that templates expect, without its empty fields."""
+    turn: Json = {"role": message.role, "content": message.content}
+    if message.name:
+        turn["name"] = message.name
+    if message.tool_call_id:
+        turn["tool_call_id"] = message.tool_call_id
+    if message.reasoning:
+        turn["reasoning_content"] = message.reasoning
+        if not message.content:  # gpt-oss reads this name, and refuses it beside content
+            turn["thinking"] = message.reasoning
+    if message.tool_calls:
+        turn["tool_calls"] = list(map(_tool_call_json, message.tool_calls))
+    return turn
 
 
-def _arguments(call: MessageToolCall) -> Json:
-    """As much of them as can be read. A call that was cut off must not end the whole chat."""
+def _tool_call_json(call: MessageToolCall) -> Json:
+    function = {"name": call.name, "arguments": _parse_arguments(call)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _parse_arguments(call: MessageToolCall) -> Json:
+    """Parses as much as it can, because a call that was cut off must not end the whole chat."""
     text = replace_lone_surrogate_escapes(call.arguments.encode())
     with suppress(ValueError):
-        if isinstance(arguments := from_json(text, allow_partial="trailing-strings"), dict):
+        arguments = from_json(text, allow_partial="trailing-strings")
+        if isinstance(arguments, dict):
             return arguments
     return {}
 

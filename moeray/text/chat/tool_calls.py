@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls."""
+"""The formats in which models write tool calls, and their parsers."""
 
 import json
 import re
@@ -21,23 +21,24 @@ _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    """`read` takes what lies between the markers, and gives the calls and any text after them.
+    """The way in which a family of models writes tool calls.
 
-    It raises ValueError if there are none. The first opening is the one that the model writes.
+    `parse` takes what lies between an opening and the closing, and returns the calls and any text
+    after them. It raises ValueError if there are none. The model writes the first of the openings.
     """
 
     openings: tuple[str, ...]
     closing: str
-    read: Callable[[str, Tools], tuple[Calls, str]]
+    parse: Callable[[str, Tools], tuple[Calls, str]]
     is_list: bool = False  # one opening is followed by a JSON list of all the calls
 
     def split(self, text: str, tools: Tools) -> tuple[str, Calls]:
-        """The calls in `text`, and the rest. What cannot be read as a known call stays text."""
+        """Returns `text` without its calls, and the calls. What is not a known call stays text."""
         calls: Calls = []
 
-        def take(block: re.Match[str]) -> str:
+        def extract(block: re.Match[str]) -> str:
             with suppress(RecursionError, ValueError):
-                found, after = self.read(block[1], tools)
+                found, after = self.parse(block[1], tools)
                 if found and all(name in tools for name, _ in found):
                     calls.extend(found)
                     return after.rstrip()
@@ -45,8 +46,10 @@ class ToolCallFormat:
 
         opening = "|".join(map(re.escape, self.openings)) or r"\A"
         closing = rf"{re.escape(self.closing)}|\Z" if self.closing else r"\Z"
-        rest = re.sub(rf"\s*(?:{opening})(.*?)(?:{closing})", take, text, flags=re.DOTALL)
-        return rest.rstrip() if calls else rest, calls
+        rest = re.sub(rf"\s*(?:{opening})(.*?)(?:{closing})", extract, text, flags=re.DOTALL)
+        if calls:
+            rest = rest.rstrip()
+        return rest, calls
 
 
 def write_calls(calls: Calls) -> str:
@@ -54,10 +57,14 @@ def write_calls(calls: Calls) -> str:
     return json.dumps(listed, ensure_ascii=False)
 
 
-def _read_json(text: str, tools: Tools) -> tuple[Calls, str]:
-    _, end = json.JSONDecoder().raw_decode(text := text.lstrip())
-    content, calls = from_json(text[:end], allow_inf_nan=False), []
-    for call in content if isinstance(content, list) else [content]:
+def _parse_json(text: str, tools: Tools) -> tuple[Calls, str]:
+    text = text.lstrip()
+    _, end = json.JSONDecoder().raw_decode(text)  # only to find where the value ends
+    content = from_json(text[:end], allow_inf_nan=False)
+    if not isinstance(content, list):
+        content = [content]
+    calls: Calls = []
+    for call in content:
         match call:
             case {"name": str(name)} if isinstance(arguments := call.get("arguments", {}), dict):
                 calls.append((name, arguments))
@@ -66,49 +73,54 @@ def _read_json(text: str, tools: Tools) -> tuple[Calls, str]:
     return calls, text[end:]
 
 
-def _read_xml(padding: str, text: str, tools: Tools) -> tuple[Calls, str]:
-    if not (function := re.fullmatch(r"\s*<function=([^>]+)>(.*)</function>\s*", text, re.DOTALL)):
+def _parse_xml(padding: str, text: str, tools: Tools) -> tuple[Calls, str]:
+    """Parses `<function=NAME><parameter=KEY>VALUE</parameter>...`, with `padding` around VALUE."""
+    function = re.fullmatch(r"\s*<function=([^>]+)>(.*)</function>\s*", text, re.DOTALL)
+    if not function:
         raise ValueError
-    name, arguments = function[1], {}
-    root = (tools[name].parameters if name in tools else None) or {}
+    name, body = function.groups()
+    if name not in tools:
+        raise ValueError
+    root = tools[name].parameters or {}
+    arguments = {}
     properties = root.get("properties")
-    for key, value in re.findall(r"<parameter=([^>]+)>(.*?)</parameter>", function[2], re.DOTALL):
+    for key, value in re.findall(r"<parameter=([^>]+)>(.*?)</parameter>", body, re.DOTALL):
         schema = properties.get(key) if isinstance(properties, dict) else None
-        arguments[key] = _typed(
-            value.removeprefix(padding).removesuffix(padding), _types(schema, root)
-        )
+        unpadded = value.removeprefix(padding).removesuffix(padding)
+        arguments[key] = _parse_value(unpadded, _schema_types(schema, root))
     return [(name, arguments)], ""
 
 
-def _typed(text: str, kinds: list[Any]) -> Any:
-    """Strings come without quotes, so only the schema can tell the string 5 from the number."""
+def _parse_value(text: str, types: list[Any]) -> Any:
+    """Parses a parameter. Strings have no quotes, so only the schema can tell "5" from 5."""
     with suppress(ValueError):
         value = from_json(_PYTHON_CONSTANTS.get(text.strip(), text), allow_inf_nan=False)
-        if "string" not in kinds or (value is None and "null" in kinds):
+        if "string" not in types or (value is None and "null" in types):
             return value
     return text
 
 
-def _types(schema: Any, root: dict[str, Any]) -> list[Any]:
+def _schema_types(schema: Any, root: dict[str, Any]) -> list[Any]:
+    """Returns the JSON types that `schema` names."""
     match schema:
-        case {"type": kinds}:
-            return kinds if isinstance(kinds, list) else [kinds]
+        case {"type": types}:
+            return types if isinstance(types, list) else [types]
         case {"anyOf": list(options)} | {"oneOf": list(options)} | {"allOf": list(options)}:
-            return [kind for option in options for kind in _types(option, root)]
+            return [kind for option in options for kind in _schema_types(option, root)]
         case {"enum": [str(), *_]} | {"const": str()}:
             return ["string"]
         case {"$ref": str(path)} if root:
             with suppress(LookupError, TypeError):  # only one is followed, so that none can loop
-                return _types(reduce(getitem, path.split("/")[1:], root), {})
+                return _schema_types(reduce(getitem, path.split("/")[1:], root), {})
     return []
 
 
-PLAIN_LIST = ToolCallFormat((), "", _read_json, is_list=True)  # a required call, for every model
+PLAIN_LIST = ToolCallFormat((), "", _parse_json, is_list=True)  # a required call, for every model
 GRANITE_3_0 = ToolCallFormat(
-    ("<|tool_call|>", "<tool_call>"), "</tool_call>", _read_json, is_list=True
+    ("<|tool_call|>", "<tool_call>"), "</tool_call>", _parse_json, is_list=True
 )
 # Its template asks for the special token, but the model spells out the other.
 GRANITE_3_1 = replace(GRANITE_3_0, openings=("<tool_call>", "<|tool_call|>"))
-HERMES = ToolCallFormat(("<tool_call>",), "</tool_call>", _read_json)
-XML = ToolCallFormat(("<tool_call>",), "</tool_call>", partial(_read_xml, ""))
-PADDED_XML = ToolCallFormat(("<tool_call>",), "</tool_call>", partial(_read_xml, "\n"))
+HERMES = ToolCallFormat(("<tool_call>",), "</tool_call>", _parse_json)
+XML = ToolCallFormat(("<tool_call>",), "</tool_call>", partial(_parse_xml, ""))
+PADDED_XML = ToolCallFormat(("<tool_call>",), "</tool_call>", partial(_parse_xml, "\n"))
