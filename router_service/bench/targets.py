@@ -16,24 +16,30 @@ from moeray import AsyncClient, MoerayError, Unavailable
 
 @dataclass(frozen=True)
 class Timing:
+    """When one answer's first and last tokens came, and how many it had."""
+
     first_token_at: float
     last_token_at: float
     tokens: int
 
 
 class Target(Protocol):
+    """A server under measurement."""
+
     async def model(self) -> str: ...
     async def complete(self, prompt: list[int], max_tokens: int) -> Timing: ...
     async def close(self) -> None: ...
 
 
 def connect(address: str) -> Target:
-    return (
-        HttpTarget(address) if address.startswith(("http://", "https://")) else GrpcTarget(address)
-    )
+    if address.startswith(("http://", "https://")):
+        return HttpTarget(address)
+    return GrpcTarget(address)
 
 
 class GrpcTarget:
+    """A moeray server, reached over gRPC."""
+
     def __init__(self, address: str) -> None:
         self._client = AsyncClient(address)
 
@@ -56,6 +62,8 @@ class GrpcTarget:
 
 
 class HttpTarget:
+    """Any server with OpenAI's /v1/completions."""
+
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
         self._client = httpx.AsyncClient(timeout=httpx.Timeout(None, connect=10), trust_env=False)
@@ -84,18 +92,21 @@ class HttpTarget:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        times, tokens = [], 0
+        times = []
+        tokens = 0
         with self._reporting_errors():
             async with self._client.stream("POST", f"{self._url}/completions", json=body) as reply:
                 if reply.is_error:
                     detail = (await reply.aread()).decode(errors="replace")[:300]
                     raise MoerayError(f"The server answered {reply.status_code}: {detail}")
                 async for line in reply.aiter_lines():
-                    if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
-                        event = json.loads(data)
-                        if event.get("choices"):
-                            times.append(time.perf_counter())
-                        tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+                    data = line.removeprefix("data:").strip()
+                    if not line.startswith("data:") or data == "[DONE]":
+                        continue
+                    event = json.loads(data)
+                    if event.get("choices"):
+                        times.append(time.perf_counter())
+                    tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
             # A server may put several tokens in one event, so its own count comes first.
             return Timing(times[0], times[-1], tokens or len(times))
 

@@ -14,6 +14,8 @@ from router_service.bench.targets import Target
 
 @dataclass(frozen=True)
 class Workload:
+    """Some concurrent requests of one shape."""
+
     streams: int
     prompt_tokens: int
     output_tokens: int
@@ -32,7 +34,7 @@ WARM_UP = Workload(4, 64, 8, "output")
 
 
 def prose_tokens(tokenizer: str) -> Iterator[int]:
-    """An endless supply of English, from the language reference that comes with Python."""
+    """Returns endless English tokens, from the language reference that comes with Python."""
     from transformers import AutoTokenizer
 
     from moeray.checkpoint.files import ModelFiles

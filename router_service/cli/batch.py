@@ -25,18 +25,18 @@ from moeray import (
 )
 from moeray.client.options import Prompt
 from router_service.cli.batch_lines import Line
-from router_service.cli.terminal import remark, remarks
+from router_service.cli.terminal import print_note, stderr_console
 
 Json = dict[str, Any]
 
-_AT_ONCE = 64
-_AHEAD = 1024  # how far the others may get past a slow prompt
-_PATIENCE_SECONDS = 600  # for a place in a full queue
+_CONCURRENCY = 64
+_MAX_PENDING = 1024  # how far the others may get past a slow prompt
+_RETRY_SECONDS = 600
 _RESULT_NAMES = {"line", "error", *(field.name for field in fields(Generation))}
 
 
 def read_lines(path: Path) -> dict[int, str]:
-    """Those that are not blank, by number. The path - is standard input."""
+    """Returns the lines that are not blank, by number. The path - is standard input."""
     try:
         data = sys.stdin.buffer.read() if path == Path("-") else path.read_bytes()
         text = data.decode(json.detect_encoding(data), "surrogateescape")
@@ -63,25 +63,30 @@ def _is_json_array(text: str) -> bool:
 
 def run_batch(client: Client, lines: dict[int, str], chat: bool, defaults: Json) -> int:
     """Prints a line of JSON for each answer. Returns how many lines failed."""
-    failures, threads, named = 0, ThreadPoolExecutor(_AT_ONCE), {"id", "custom_id"}
+    failures = 0
+    known_columns = {"id", "custom_id"}
+    threads = ThreadPoolExecutor(_CONCURRENCY)
 
     def results() -> Iterator[list[Json]]:
         pending: deque[Future[list[Json]]] = deque()
         for number, line in lines.items():
-            pending.append(threads.submit(_answer, client, number, line, chat, defaults))
-            if len(pending) > _AHEAD:
+            pending.append(threads.submit(_answer_line, client, number, line, chat, defaults))
+            if len(pending) > _MAX_PENDING:
                 yield pending.popleft().result()
         yield from (each.result() for each in pending)
 
     try:
         for result in chain.from_iterable(_with_progress(results(), len(lines))):
             print(json.dumps(result), flush=True)
-            for column in sorted(result.keys() - _RESULT_NAMES - named):  # it may be a typo
-                remark(f"Line {result['line']}: {column!r:.60} is not an option, and is passed on.")
-                named.add(column)
+            new_columns = result.keys() - _RESULT_NAMES - known_columns
+            for column in sorted(new_columns):  # it may be a misspelt option
+                print_note(
+                    f"Line {result['line']}: {column!r:.60} is not an option, and is passed on."
+                )
+                known_columns.add(column)
             if "error" in result:
                 failures += 1
-                remark(f"Line {result['line']}: {result['error']}")
+                print_note(f"Line {result['line']}: {result['error']}")
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
     return failures
@@ -90,33 +95,41 @@ def run_batch(client: Client, lines: dict[int, str], chat: bool, defaults: Json)
 def _with_progress(results: Iterator[list[Json]], total: int) -> Iterator[list[Json]]:
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     # Results that go to a file must stay there. On a terminal they are drawn above the bar.
-    with Progress(*columns, console=remarks, redirect_stdout=sys.stdout.isatty()) as progress:
+    with Progress(
+        *columns, console=stderr_console, redirect_stdout=sys.stdout.isatty()
+    ) as progress:
         yield from progress.track(results, total, description="Answering")
 
 
-def _answer(client: Client, number: int, text: str, chat: bool, defaults: Json) -> list[Json]:
-    start: Json = {"line": number}
+def _answer_line(client: Client, number: int, text: str, chat: bool, defaults: Json) -> list[Json]:
+    """Returns a result for each of the line's answers, or one with its error."""
+    common: Json = {"line": number}
     try:
         line = Line.parse(text)
         for name, value in line.columns.items():
-            start[f"input_{name}" if name in _RESULT_NAMES else name] = value
-        answers = _patiently(client, *line.request(chat, defaults))
+            if name in _RESULT_NAMES:
+                name = f"input_{name}"
+            common[name] = value
+        prompts, options = line.request(chat, defaults)
+        answers = _generate_with_retries(client, prompts, options)
     except (Unauthenticated, Unavailable):
         raise  # every other line would fail too
     except MoerayError as error:
-        return [start | {"error": str(error)}]
-    return [start | _to_json(answer, has_index=len(answers) > 1) for answer in answers]
+        return [common | {"error": str(error)}]
+    return [common | _to_json(answer, has_index=len(answers) > 1) for answer in answers]
 
 
 def _to_json(answer: Generation, has_index: bool) -> Json:
+    """Returns the answer's fields, without the empty ones."""
     routed = None if answer.routed_experts is None else answer.routed_experts.tolist()
     always = {"text", "index"} if has_index else {"text"}
     values = asdict(answer) | {"routed_experts": routed}
     return {name: value for name, value in values.items() if value or name in always}
 
 
-def _patiently(client: Client, prompts: list[Prompt], options: Any) -> list[Generation]:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _generate_with_retries(client: Client, prompts: list[Prompt], options: Any) -> list[Generation]:
+    """Generates, and tries again for as long as the server's queue is full."""
+    deadline = time.monotonic() + _RETRY_SECONDS
     while True:
         try:
             return client.generate_many(prompts, **options)

@@ -8,6 +8,7 @@ from moeray import InvalidRequest
 from moeray.client.options import Options, Prompt
 from moeray.client.requests import replace_lone_surrogates
 from moeray.text.request import GenerationRequest, validating
+from moeray.text.request import Prompt as ValidatedPrompt
 from router_service.api.openai.chat import ChatBody
 from router_service.api.openai.completions import CompletionBody
 from router_service.api.openai.unsupported import PENALTY_WINDOWS
@@ -27,7 +28,7 @@ _REQUEST_FIELDS = {
     *PENALTY_WINDOWS,
     "return_routed_experts",
 } - _ALWAYS_COLUMNS
-_URLS = {"/v1/chat/completions": True, "/v1/completions": False}  # whether each is a chat
+_IS_CHAT_URL = {"/v1/chat/completions": True, "/v1/completions": False}
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Line:
     @classmethod
     def parse(cls, text: str) -> "Line":
         try:
-            text.encode()
+            text.encode()  # raises for the bytes that `read_lines` could not decode
             content = replace_lone_surrogates(json.loads(text))
         except UnicodeError:
             raise InvalidRequest("It is not UTF-8.") from None
@@ -54,52 +55,62 @@ class Line:
         url = None
         if isinstance(content.get("body"), dict) and not content.keys() & {"prompt", "messages"}:
             content.pop("method", None)
-            url, body = content.pop("url", None), content.pop("body")
+            url = content.pop("url", None)
+            body = content.pop("body")
             content |= body
-        fields = {
-            name: v for name, v in content.items() if name in _REQUEST_FIELDS and v is not None
-        }
-        return cls(
-            fields, {name: v for name, v in content.items() if name not in _REQUEST_FIELDS}, url
-        )
+        fields = {}
+        columns = {}
+        for name, value in content.items():
+            if name not in _REQUEST_FIELDS:
+                columns[name] = value
+            elif value is not None:
+                fields[name] = value
+        return cls(fields, columns, url)
 
     def request(self, chat: bool, defaults: Json) -> tuple[list[Prompt], Any]:
-        """The prompts and options for the client. With `chat`, a text is a user's message."""
-        if self.url is not None and (not isinstance(self.url, str) or self.url not in _URLS):
-            raise InvalidRequest(f"url must be {' or '.join(_URLS)}.")
+        """Returns the prompts and options for the client. With `chat`, text is a user's message."""
+        if self.url is not None and (not isinstance(self.url, str) or self.url not in _IS_CHAT_URL):
+            raise InvalidRequest(f"url must be {' or '.join(_IS_CHAT_URL)}.")
         if ("prompt" in self.fields) == ("messages" in self.fields):
             raise InvalidRequest('It must have either "prompt" or "messages".')
         if self.fields.get("echo"):
             raise InvalidRequest("echo is not supported here. Use prompt_logprobs.")
-        chat = _URLS.get(str(self.url), chat)
+        chat = _IS_CHAT_URL.get(str(self.url), chat)
         fields = _as_http(defaults | self.fields, chat)
-        own = {name: fields.pop(name) for name in fields.keys() & _CLIENT_OPTIONS}
+        client_options = {name: fields.pop(name) for name in fields.keys() & _CLIENT_OPTIONS}
         if not isinstance(fields.get("logprobs", False), bool):  # a count, as the client takes it
-            own["logprobs"] = fields.pop("logprobs")
-        kind = ChatBody if "messages" in fields else CompletionBody
+            client_options["logprobs"] = fields.pop("logprobs")
+        body_type = ChatBody if "messages" in fields else CompletionBody
         with validating():
-            given = kind.model_validate_json(json.dumps(fields)).translate()
-            request = GenerationRequest.model_validate(given.model_dump(exclude_unset=True) | own)
-        prompts: list[Prompt] = [
-            [message.model_dump() for message in each.messages] or each.token_ids or each.text
-            for each in request.prompts
-        ]
-        if chat:  # a list of texts
-            prompts = [_as_chat(p) if p and isinstance(p, str) else p for p in prompts]
+            given = body_type.model_validate_json(json.dumps(fields)).translate()
+            request = GenerationRequest.model_validate(
+                given.model_dump(exclude_unset=True) | client_options
+            )
+        prompts = [_client_prompt(prompt, chat) for prompt in request.prompts]
         return prompts, request.model_dump(include=set(Options.__annotations__), exclude_unset=True)
 
 
+def _client_prompt(prompt: ValidatedPrompt, chat: bool) -> Prompt:
+    if prompt.messages:
+        return [message.model_dump() for message in prompt.messages]
+    if prompt.token_ids:
+        return prompt.token_ids
+    if chat and prompt.text:  # one of a list of texts
+        return _as_chat(prompt.text)
+    return prompt.text
+
+
 def _as_http(fields: Json, chat: bool) -> Json:
-    """The Python client takes messages as a prompt, and tools and calls without their wrapping."""
+    """Rewrites the Python client's forms as HTTP's: messages as a prompt, and unwrapped tools."""
     match fields.get("prompt"):
         case [dict(), *_]:
             fields["messages"] = fields.pop("prompt")
         case str(text) if chat and text:
             fields["messages"] = _as_chat(fields.pop("prompt"))
-    _wrap(fields, "tools")
+    _wrap_functions(fields, "tools")
     if isinstance(messages := fields.get("messages"), list):
         for message in messages:
-            _wrap(message, "tool_calls")
+            _wrap_functions(message, "tool_calls")
     return fields
 
 
@@ -107,11 +118,10 @@ def _as_chat(text: str) -> list[Json]:
     return [{"role": "user", "content": text}]
 
 
-def _wrap(holder: Any, name: str) -> None:
-    if isinstance(holder, dict) and isinstance(holder.get(name), list):
-        holder[name] = [
-            {"id": each.get("id", ""), "function": each}
-            if isinstance(each, dict) and "function" not in each and "name" in each
-            else each
-            for each in holder[name]
-        ]
+def _wrap_functions(parent: Any, key: str) -> None:
+    """Puts OpenAI's wrapper around each bare function in the list `parent[key]`."""
+    if not (isinstance(parent, dict) and isinstance(parent.get(key), list)):
+        return
+    for index, item in enumerate(parent[key]):
+        if isinstance(item, dict) and "name" in item and "function" not in item:
+            parent[key][index] = {"id": item.get("id", ""), "function": item}

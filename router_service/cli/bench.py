@@ -13,7 +13,7 @@ from rich.table import Table
 
 from router_service.bench.targets import connect
 from router_service.bench.workloads import WARM_UP, WORKLOADS, measure, prose_tokens
-from router_service.cli.status import AsJson
+from router_service.cli.flags import AsJson
 from router_service.cli.terminal import announce, printable, show_result
 
 Figures = dict[str, dict[str, list[float]]]  # tokens a second, by server, workload and round
@@ -57,21 +57,21 @@ def bench(
 
 
 async def _run(servers: list[str], names: list[str], rounds: int, tokenizer: str | None) -> Figures:
-    """Servers take turns on the same prompts, so that a machine's drift falls on all alike."""
+    """Measures the servers in turn on the same prompts, so that drift affects all alike."""
     async with AsyncExitStack() as stack:
         targets = {server: connect(server) for server in servers}
         for target in targets.values():
             stack.push_async_callback(target.close)
         prose = prose_tokens(tokenizer or await targets[servers[0]].model())
-        supplies = dict(zip(targets, tee(prose, len(targets)), strict=True))
+        prose_for = dict(zip(targets, tee(prose, len(targets)), strict=True))
         announce("Warming up")
         for server, target in targets.items():
-            await measure(target, WARM_UP, supplies[server])
+            await measure(target, WARM_UP, prose_for[server])
         figures: Figures = {server: {name: [] for name in names} for server in targets}
         for number in range(rounds):
             announce(f"Round {number + 1} of {rounds}")
             for name in names:
                 for server, target in targets.items():
-                    rate = await measure(target, WORKLOADS[name], supplies[server])
+                    rate = await measure(target, WORKLOADS[name], prose_for[server])
                     figures[server][name].append(rate)
         return figures

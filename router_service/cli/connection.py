@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
 
 import typer
 
@@ -13,29 +12,24 @@ from router_service.launch.logs import LEVEL_VARIABLE
 from router_service.launch.server import running_server
 from router_service.settings import load_settings
 
-Model = Annotated[
-    str | None, typer.Option(help="Start this model for the while. By default, Granite.")
-]
-Elsewhere = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Ask this running server instead.")
-]
-Temperature = Annotated[
-    float | None,
-    typer.Option(min=0, help="0 takes the likeliest token.", show_default="the model's, or else 0"),
-]
-Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
-
 
 @contextmanager
 def connected(model: str | None, server: str | None) -> Iterator[Client]:
+    """Yields a client of `server`, or else of a private server that runs `model` meanwhile."""
     if model and server:
         raise typer.BadParameter("Give --model or --server, not both.")
     if server:
         with Client(server) as client:
             yield client
         return
-    private = {"host": "127.0.0.1", "grpc_port": 0, "http_port": 0}
-    quiet = {"log_level": os.environ.get(LEVEL_VARIABLE) or "warning"}
-    settings = load_settings(private | quiet | ({"model": model} if model else {}))
+    flags = {
+        "host": "127.0.0.1",
+        "grpc_port": 0,
+        "http_port": 0,
+        "log_level": os.environ.get(LEVEL_VARIABLE) or "warning",
+    }
+    if model:
+        flags["model"] = model
+    settings = load_settings(flags)
     with running_server(settings, announce) as running, running.client() as client:
         yield client

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from moeray.client import DEFAULT_ADDRESS, Client
+from router_service.cli.flags import Server
 from router_service.cli.prometheus import query_loads
-from router_service.cli.status import Server
 from router_service.cli.terminal import show_result
-from router_service.cli.views import actor_table, describe_promises
+from router_service.cli.views import actor_table, describe_resilience
 
 
 def scale(
@@ -60,5 +60,5 @@ def rebalance(
 
 def _show_pool(client: Client) -> None:
     status = client.status()
-    print(describe_promises(status))
+    print(describe_resilience(status))
     show_result(actor_table(status))

@@ -10,8 +10,9 @@ import typer
 from moeray import Client, Generation, InvalidRequest, MoerayError, Status
 from moeray.client.options import Prompt
 from router_service.cli.batch import read_lines, run_batch
-from router_service.cli.connection import Elsewhere, Model, Seed, Temperature, connected
-from router_service.cli.terminal import remarks, show_delta
+from router_service.cli.connection import connected
+from router_service.cli.flags import Model, OptionalServer, Seed, Temperature
+from router_service.cli.terminal import show_delta, stderr_console
 from router_service.cli.views import actor_table, count_expert_tokens, heat_map
 
 
@@ -24,7 +25,7 @@ def generate(
         ),
     ] = None,
     model: Model = None,
-    server: Elsewhere = None,
+    server: OptionalServer = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 512,
     temperature: Temperature = None,
     seed: Seed = None,
@@ -44,22 +45,27 @@ def generate(
             raise InvalidRequest(f"{failures:,} of {len(lines):,} lines failed.")
     elif prompt and prompt.strip():
         with connected(model, server) as client:
-            _answer(client, [{"role": "user", "content": prompt}] if chat else prompt, options)
+            _show_answer(client, [{"role": "user", "content": prompt}] if chat else prompt, options)
     else:
         raise InvalidRequest("The prompt is empty.")
 
 
-def _answer(client: Client, prompt: Prompt, options: dict[str, Any]) -> None:
-    deltas, times = [], []
+def _show_answer(client: Client, prompt: Prompt, options: dict[str, Any]) -> None:
+    deltas = []
+    times = []
     for delta in client.stream(prompt, **options, routed_experts=True):
         show_delta(delta)
         deltas.append(delta)
         times.append(time.perf_counter())
     print(flush=True)
     answer = Generation.join(deltas)
-    rate = f", {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else ""
-    cut = " Cut short by --max-tokens." if answer.finish_reason == "length" else ""
-    remarks.print(f"\n{answer.prompt_tokens} tokens in, {len(times)} out{rate}.{cut}", style="dim")
+    summary = f"{answer.prompt_tokens} tokens in, {len(times)} out"
+    if len(times) > 1:
+        summary += f", {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"
+    summary += "."
+    if answer.finish_reason == "length":
+        summary += " Cut short by --max-tokens."
+    stderr_console.print(f"\n{summary}", style="dim")
     with suppress(MoerayError):  # only those who may use the admin service see the load
         _show_load(answer, client.status())
 
@@ -67,5 +73,5 @@ def _answer(client: Client, prompt: Prompt, options: dict[str, Any]) -> None:
 def _show_load(answer: Generation, status: Status) -> None:
     if answer.routed_experts is not None:
         load = count_expert_tokens(answer.routed_experts, status.experts)
-        remarks.print(heat_map(load, status.layer_numbers, remarks.width))
-    remarks.print(actor_table(status))
+        stderr_console.print(heat_map(load, status.layer_numbers, stderr_console.width))
+    stderr_console.print(actor_table(status))

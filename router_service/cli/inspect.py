@@ -10,7 +10,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from moeray.checkpoint.hub import HubError
 from moeray.errors import StartupError
 from moeray.model.spec import DType, Quantize
-from router_service.cli.status import AsJson
+from router_service.cli.flags import AsJson
 from router_service.cli.terminal import printable
 from router_service.settings import load_settings
 
@@ -50,18 +50,24 @@ def inspect(
         return
 
     checked = "its tensors match" if needs.tensors_checked else "it has no weights to check"
-    windows = f", and {_size(needs.kv_window_bytes)} a sequence for its windows"
-    actors = f"{needs.actors} to serve, {needs.actors_to_survive_loss} to survive losing one"
+    kv_cache = f"{_size(needs.kv_token_bytes)} a token"
+    if needs.kv_window_bytes:
+        kv_cache += f", and {_size(needs.kv_window_bytes)} a sequence for its windows"
+    if needs.actors:
+        actors = (
+            f"{needs.actors} to serve, {needs.actors_to_survive_loss} to survive losing one, "
+            f"with {_size(budget)} each beside the router"
+        )
+    else:
+        actors = f"{_size(budget)} cannot hold one expert of each layer"
     lines = {
         "Layers": f"{needs.layers}, of which {needs.moe_layers} have {needs.experts} experts",
         "Router": f"{_size(needs.router_bytes)} of weights in {needs.router_format}",
-        "KV cache": f"{_size(needs.kv_token_bytes)} a token{windows * bool(needs.kv_window_bytes)}",
+        "KV cache": kv_cache,
         "Context": f"up to {needs.max_positions:,} tokens",
         "An expert": f"{_size(needs.expert_bytes)} in {needs.expert_format}",
         "All experts": _size(needs.pool_bytes),
-        "Actors": f"{actors}, with {_size(budget)} each beside the router"
-        if needs.actors
-        else f"{_size(budget)} cannot hold one expert of each layer",
+        "Actors": actors,
     }
     print(f"{printable(model)} is supported, and {checked}.")
     for name, text in lines.items():

@@ -19,7 +19,7 @@ from expert_actors.placement.measures import (
 )
 from moeray.errors import InvalidRequest
 from moeray.validation import describe
-from router_service.cli.status import AsJson
+from router_service.cli.flags import AsJson
 from router_service.settings import MOST_ACTORS
 
 _Count = Annotated[float, Field(ge=0, allow_inf_nan=False)]

@@ -12,18 +12,21 @@ _METRIC = "moeray_expert_tokens_total"
 
 
 def query_loads(url: str, window: str, layers: list[int], experts: int) -> Loads:
-    """Summed over every router that it scrapes. Restarts of a router are allowed for."""
+    """Returns each expert's tokens in `window`, summed over all routers and across restarts."""
     if not re.fullmatch(r"(\d+(ms|[smhdwy]))+", window):
         raise InvalidRequest(f"--window must be a duration such as 30m or 7d, not {window!r}.")
     query = f"sum by (layer, expert) (increase({_METRIC}[{window}]))"
-    endpoint = f"{url if '://' in url else f'http://{url}'}".rstrip("/") + "/api/v1/query"
+    if "://" not in url:
+        url = f"http://{url}"
+    endpoint = url.rstrip("/") + "/api/v1/query"
     loads = np.zeros((len(layers), experts))
     try:
-        answer = httpx.get(endpoint, params={"query": query}, timeout=60, trust_env=False).json()
-        if answer["status"] != "success":
-            raise MoerayError(f"Prometheus refused the query: {answer['error']}")
-        for series in answer["data"]["result"]:
-            layer, expert = int(series["metric"]["layer"]), int(series["metric"]["expert"])
+        response = httpx.get(endpoint, params={"query": query}, timeout=60, trust_env=False).json()
+        if response["status"] != "success":
+            raise MoerayError(f"Prometheus refused the query: {response['error']}")
+        for series in response["data"]["result"]:
+            layer = int(series["metric"]["layer"])
+            expert = int(series["metric"]["expert"])
             if not (layer in layers and 0 <= expert < experts):
                 raise MoerayError("Prometheus has the load of another model than the server's.")
             loads[layers.index(layer), expert] = float(series["value"][1])

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Optional
 import typer
 
 from router_service.cli.terminal import announce, printable
-from router_service.cli.views import describe_context, describe_precision, describe_promises
+from router_service.cli.views import describe_context, describe_precision, describe_resilience
 from router_service.launch.server import Running, running_server
 from router_service.settings import Settings, load_settings
 
@@ -39,25 +39,26 @@ def _banner(running: Running) -> str:
         f"Ready: {printable(status.model)} in {describe_precision(status)}, "
         f"{status.kernels} kernels, expert actors: {len(status.actors)}, "
         f"{describe_context(status)}\n"
-        f"{describe_promises(status)}"
+        f"{describe_resilience(status)}"
     ) + "".join(f"\n  {name:8} {place}" for name, place in places.items() if place)
 
 
 def _parameters() -> list[inspect.Parameter]:
-    """One for each setting. None stands for a flag that was not given."""
-    kinds: dict[str, Any] = {}
+    """Returns a parameter for each setting. None stands for a flag that was not given."""
+    annotations: dict[str, Any] = {}
     for name, field in Settings.model_fields.items():
         shown = False if field.default is None else str(field.default).lower()
-        kind = str if name.endswith("_key") else field.annotation
+        annotation = str if name.endswith("_key") else field.annotation
         declare = typer.Argument if name == "model" else typer.Option
         declaration = declare(help=field.description, show_default=shown)
-        kinds[name] = Annotated[Optional[kind], declaration]  # noqa: UP045
-    kinds["config"] = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
+        annotations[name] = Annotated[Optional[annotation], declaration]  # noqa: UP045
+    annotations["config"] = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
     return [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-        for name, kind in kinds.items()
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in annotations.items()
     ]
 
 
+# Typer reads the flags from the signature, so this makes one of each setting.
 serve.__signature__ = inspect.Signature(_parameters())  # type: ignore[attr-defined]
 serve.__annotations__ = {}

@@ -2,16 +2,11 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
-
-import typer
 
 from moeray.client import DEFAULT_ADDRESS, Client
+from router_service.cli.flags import AsJson, Server
 from router_service.cli.terminal import show_result
-from router_service.cli.views import actor_table, describe
-
-Server = Annotated[str, typer.Option(metavar="HOST:PORT", help="The server's gRPC address.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+from router_service.cli.views import actor_table, describe_status
 
 
 def status(server: Server = DEFAULT_ADDRESS, as_json: AsJson = False) -> None:
@@ -21,5 +16,5 @@ def status(server: Server = DEFAULT_ADDRESS, as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps(asdict(state), indent=2))
         return
-    print(describe(state))
+    print(describe_status(state))
     show_result(actor_table(state))

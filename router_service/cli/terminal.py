@@ -11,8 +11,8 @@ from moeray import Generation
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _UNLIMITED_WIDTH = 10_000
 
-results = Console(markup=False, highlight=False, emoji=False)
-remarks = Console(markup=False, highlight=False, emoji=False, stderr=True)
+stdout_console = Console(markup=False, highlight=False, emoji=False)
+stderr_console = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
 def printable(text: str) -> str:
@@ -21,23 +21,24 @@ def printable(text: str) -> str:
 
 
 def show_result(result: RenderableType) -> None:
-    """A pipe or a file has no width, so there nothing is folded to fit one."""
-    if results.is_terminal:
-        results.print(result)
+    """Prints to standard output. In a pipe or a file, nothing is folded to fit a width."""
+    if stdout_console.is_terminal:
+        stdout_console.print(result)
     else:
         Console(markup=False, highlight=False, emoji=False, width=_UNLIMITED_WIDTH).print(result)
 
 
-def remark(text: str) -> None:
-    remarks.print(printable(text), style="dim", soft_wrap=True)
+def print_note(text: str) -> None:
+    stderr_console.print(printable(text), style="dim", soft_wrap=True)
 
 
 def announce(stage: str) -> None:
-    remark(stage if stage.endswith(".") else f"{stage} ...")
+    """Says which stage of a long task has begun."""
+    print_note(stage if stage.endswith(".") else f"{stage} ...")
 
 
 def show_delta(delta: Generation) -> None:
-    """Reasoning is a remark, so that only the answer goes down a pipe."""
+    """Prints reasoning to standard error, so that only the answer goes down a pipe."""
     if delta.reasoning:
-        remarks.print(Text(printable(delta.reasoning), "dim"), end="", soft_wrap=True)
+        stderr_console.print(Text(printable(delta.reasoning), "dim"), end="", soft_wrap=True)
     print(printable(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)

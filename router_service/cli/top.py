@@ -13,15 +13,18 @@ from rich.text import Text
 
 from moeray import Load, Status, Timeout, Unavailable
 from moeray.client import DEFAULT_ADDRESS, Client
-from router_service.cli.status import Server
-from router_service.cli.terminal import printable, results, show_result
-from router_service.cli.views import actor_table, describe, heat_map
+from router_service.cli.flags import Server
+from router_service.cli.terminal import printable, show_result, stdout_console
+from router_service.cli.views import actor_table, describe_status, heat_map
 
-_REMEMBERED = 10  # samples
+_WINDOW_UPDATES = 10
+_OTHER_LINES = 14  # on the screen, besides the actors and the rows of the heat map
 
 
 @dataclass(frozen=True)
 class _Sample:
+    """The server's status and load at one moment."""
+
     time: float
     status: Status
     load: Load
@@ -34,13 +37,13 @@ def top(
 ) -> None:
     """Watch the load on the experts and the actors, over the last ten updates."""
     with Client(server, timeout=5) as client, suppress(KeyboardInterrupt):
-        samples = deque([_sample(client)], _REMEMBERED + 1)
-        if once or not results.is_terminal:
+        samples = deque([_sample(client)], _WINDOW_UPDATES + 1)
+        if once or not stdout_console.is_terminal:
             time.sleep(interval)
             show_result(_view(samples[0], _sample(client)))
             return
         with Live(
-            _view(samples[0], samples[0]), console=results, screen=True, auto_refresh=False
+            _view(samples[0], samples[0]), console=stdout_console, screen=True, auto_refresh=False
         ) as live:
             while True:
                 time.sleep(interval)
@@ -58,6 +61,7 @@ def _sample(client: Client) -> _Sample:
 
 
 def _view(old: _Sample, new: _Sample) -> RenderableType:
+    """Draws what happened between two samples."""
     seconds = max(new.time - old.time, 1e-9)
     generated = (new.load.generation_tokens - old.load.generation_tokens) / seconds
     read = (new.load.prompt_tokens - old.load.prompt_tokens) / seconds
@@ -67,13 +71,16 @@ def _view(old: _Sample, new: _Sample) -> RenderableType:
     if tokens.any():
         heading = "Tokens per expert"
     else:
-        tokens, heading = new.load.expert_tokens, "Idle now. Tokens per expert since the start"
-    height = results.height - len(new.status.actors) - 14
+        tokens = new.load.expert_tokens
+        heading = "Idle now. Tokens per expert since the start"
+    height = stdout_console.height - len(new.status.actors) - _OTHER_LINES
+    if tokens.any():
+        experts = heat_map(tokens, new.status.layer_numbers, stdout_console.width, height, heading)
+    else:
+        experts = Text("No expert has had a token yet.")
     return Group(
-        Text(describe(new.status)),
+        Text(describe_status(new.status)),
         Text(f"{generated:,.1f} tokens/s generated, {read:,.1f} tokens/s read", style="bold"),
         actor_table(new.status, busy),
-        heat_map(tokens, new.status.layer_numbers, results.width, height, heading)
-        if tokens.any()
-        else Text("No expert has had a token yet."),
+        experts,
     )
