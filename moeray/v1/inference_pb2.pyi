@@ -634,7 +634,7 @@ Global___Details: _TypeAlias = Details  # noqa: Y015
 
 @_typing.final
 class Generation(_message.Message):
-    """An answer, or a piece of one. Joining the pieces' text and lists gives the whole answer."""
+    """An answer, or a stream's delta to one. Joining the deltas' text and lists gives the whole answer."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -650,9 +650,9 @@ class Generation(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """The generated text, without special tokens. A piece never ends inside a character."""
+    """The generated text, without special tokens. A delta never ends inside a character."""
     finish_reason: Global___FinishReason.ValueType
-    """Why the answer ended. Only the last piece has one."""
+    """Why the answer ended. Only the last delta has one."""
     prompt_tokens: _builtins.int
     """The length of the prompt in tokens."""
     cached_tokens: _builtins.int
@@ -671,7 +671,7 @@ class Generation(_message.Message):
 
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
-        """One for each prompt token, on request. They come in the first piece."""
+        """One for each prompt token, on request. They come in the first delta."""
 
     @_builtins.property
     def routed_experts(self) -> Global___Tensor:
@@ -681,7 +681,7 @@ class Generation(_message.Message):
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
-        """The calls that it makes. They come in the last piece."""
+        """The calls that it makes. They come in the last delta."""
 
     def __init__(
         self,
