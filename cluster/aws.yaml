@@ -1,5 +1,5 @@
 # Serves on EC2: fill in the image, then `ray up cluster/aws.yaml`. The model is set in serve.yaml.
-# This prints the image, which the head's own role could not look up for the workers:
+# The head's role cannot look up the image for the workers, so it must be given. To find it, run:
 #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text --name \
 #     /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
 # Ray makes a security group that admits SSH, and anything between the cluster's own nodes.
@@ -29,7 +29,7 @@ available_node_types:
     resources: *resources
     node_config: *machine
 
-# Run `ray up` in the checkout's root. Ray reads every file of a mount, so it is not mounted whole.
+# Run `ray up` in the checkout's root. Only these parts are listed, as Ray reads every mounted file.
 file_mounts:
   ~/.moeray/source/cluster: cluster
   ~/.moeray/source/expert_actors: expert_actors

@@ -32,7 +32,7 @@ available_node_types:
     resources: *resources
     node_config: *machine
 
-# Run `ray up` in the checkout's root. Ray reads every file of a mount, so it is not mounted whole.
+# Run `ray up` in the checkout's root. Only these parts are listed, as Ray reads every mounted file.
 file_mounts:
   ~/.moeray/source/cluster: cluster
   ~/.moeray/source/expert_actors: expert_actors

@@ -1,6 +1,5 @@
 # Serves on machines of your own: fill in the next three values, then `ray up cluster/local.yaml`.
-# Each needs sshd, rsync, and the same Python (3.11 or later) with venv; for a GPU, also gcc and
-# Python's headers. The model is set in serve.yaml.
+# The model is set in serve.yaml. docs/cluster.md lists what each machine needs, and the ports.
 provider:
   type: local
   head_ip: HEAD_ADDRESS
@@ -12,7 +11,7 @@ auth:
 cluster_name: moeray
 auth_mode: token
 
-# Run `ray up` in the checkout's root. Ray reads every file of a mount, so it is not mounted whole.
+# Run `ray up` in the checkout's root. Only these parts are listed, as Ray reads every mounted file.
 file_mounts:
   ~/.moeray/source/cluster: cluster
   ~/.moeray/source/expert_actors: expert_actors
