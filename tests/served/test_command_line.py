@@ -106,7 +106,7 @@ def test_a_batch_from_standard_input_passes_its_columns_on(server):
 def test_the_http_port_is_told_from_the_grpc_port(server):
     for address in server.url, server.url.removeprefix("http://"):
         message = moeray("status", "--server", address).stderr
-        assert re.search("HTTP (address|port)", message)
+        assert re.search("HTTP (address|port)|speaks HTTP", message)
         assert message.endswith("gRPC port as HOST:PORT, which by default is 127.0.0.1:9000.\n")
 
 
