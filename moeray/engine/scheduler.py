@@ -90,10 +90,10 @@ class Scheduler:
     def complete(self, chunk: Chunk) -> None:
         """Note that a chunk has run, and let its sequence go if that was its last."""
         sequence = chunk.sequence
-        sequence.cached = sequence.observed if chunk.draft else chunk.end
+        sequence.num_computed_tokens = sequence.num_seen_tokens if chunk.draft else chunk.end
         if sequence in self.running:
-            self.pages.advance(sequence, sequence.cached, self._digests(sequence))
-        if sequence.observed >= sequence.prompt_length and sequence.finish_reason():
+            self.pages.advance(sequence, sequence.num_computed_tokens, self._hashes(sequence))
+        if sequence.num_seen_tokens >= sequence.num_prompt_tokens and sequence.finish_reason():
             self.remove(sequence)
 
     def _admit_next(self) -> bool:
@@ -111,7 +111,7 @@ class Scheduler:
         giving_way = self._giving_way_to(sequence)
         if len(self.running) - len(giving_way) >= self._max_running:
             return False
-        reused = self.pages.reuse(sequence, self._reusable_digests(sequence))
+        num_cached_tokens = self.pages.reuse(sequence, self._reusable_digests(sequence))
         if not self._has_pages(sequence) and not self._has_pages(sequence, without=giving_way):
             self.pages.release(sequence)
             return False
@@ -121,7 +121,7 @@ class Scheduler:
             self._preempt(giving_way.pop())
             self._on_preemption()
         self.running[sequence] = self.waiting.pop(sequence)
-        sequence.skip_to(reused)
+        sequence.skip_to(num_cached_tokens)
         return True
 
     def _has_pages(self, sequence: Sequence, without: Collection[Sequence] = ()) -> bool:
@@ -173,22 +173,24 @@ class Scheduler:
 
     def _catch_up(self, sequence: Sequence) -> None:
         """Skip the pages that other sequences have put into the prefix cache meanwhile."""
-        wanted, page = self._reusable_digests(sequence), sequence.cached // PAGE_TOKENS
+        wanted, page = self._reusable_digests(sequence), sequence.num_computed_tokens // PAGE_TOKENS
         if page < len(wanted) and self.pages.knows(wanted[page]):
-            sequence.skip_to(self.pages.reuse(sequence, wanted, at_least=sequence.cached))
+            sequence.skip_to(
+                self.pages.reuse(sequence, wanted, at_least=sequence.num_computed_tokens)
+            )
 
     def _shares_next_page(self, ends: Ends, sequence: Sequence) -> bool:
         """Whether this step already works on the page that it needs next, for another sequence."""
-        wanted, page = self._reusable_digests(sequence), sequence.cached // PAGE_TOKENS
+        wanted, page = self._reusable_digests(sequence), sequence.num_computed_tokens // PAGE_TOKENS
         return page < len(wanted) and any(
-            other.cached // PAGE_TOKENS <= page <= (end - 1) // PAGE_TOKENS
-            and other.digests()[page : page + 1] == [wanted[page]]
+            other.num_computed_tokens // PAGE_TOKENS <= page <= (end - 1) // PAGE_TOKENS
+            and other.page_hashes()[page : page + 1] == [wanted[page]]
             for other, end in ends.items()
         )
 
     def _extend(self, ends: Ends, sequence: Sequence, budget: int) -> int:
         """Add up to `budget` tokens to its chunk, as far as pages allow. Returns how many."""
-        start = ends.get(sequence, sequence.cached)
+        start = ends.get(sequence, sequence.num_computed_tokens)
         end = min(len(sequence.tokens), start + budget, self.pages.reach(sequence))
         if end > start:
             self.pages.grow(sequence, end)
@@ -198,7 +200,7 @@ class Scheduler:
     def _make_room(self, ends: Ends, sequence: Sequence) -> bool:
         """Preempt until its next token has a page. False if it had to give way itself."""
         while sequence in self.running:
-            if self.pages.grow(sequence, sequence.cached + 1):
+            if self.pages.grow(sequence, sequence.num_computed_tokens + 1):
                 return True
             places = self._places()
             newest = max(self.running, key=lambda each: (places[each.request], self.running[each]))
@@ -213,18 +215,20 @@ class Scheduler:
         draft = sequence.draft(self._step_tokens - 1) if may_guess else []
         if draft and not self.pages.grow(sequence, end + len(draft)):
             draft = []
-        return Chunk(sequence, sequence.cached, end, self.pages.tables(sequence), draft)
+        return Chunk(
+            sequence, sequence.num_computed_tokens, end, self.pages.tables(sequence), draft
+        )
 
     def _preempt(self, sequence: Sequence) -> None:
         self.waiting[sequence] = self.running.pop(sequence)
         self.pages.release(sequence)
-        sequence.cached = 0
+        sequence.num_computed_tokens = 0
 
     def _places(self) -> Counter[object]:
         return Counter(sequence.request for sequence in self.running)
 
-    def _digests(self, sequence: Sequence) -> list[bytes]:
-        return sequence.digests() if self.pages.keeps_prefixes else []
+    def _hashes(self, sequence: Sequence) -> list[bytes]:
+        return sequence.page_hashes() if self.pages.keeps_prefixes else []
 
     def _reusable_digests(self, sequence: Sequence) -> list[bytes]:
-        return self._digests(sequence)[: sequence.reusable // PAGE_TOKENS]
+        return self._hashes(sequence)[: sequence.reusable // PAGE_TOKENS]

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from moeray.engine.sampling.sampler import Logits, score
 from moeray.engine.scheduler import Chunk
-from moeray.engine.sequence import Sequence, Update
+from moeray.engine.sequence import EngineOutput, Sequence
 from moeray.errors import MoerayError
 from moeray.kernels.interface import AttentionMetadata
 from moeray.model.batch import Batch
 from moeray.model.decoder import LOGIT_ROWS, Decoder
 
-Outcomes = dict[Sequence, list[Update | MoerayError]]
+Outcomes = dict[Sequence, list[EngineOutput | MoerayError]]
 
 _DRAFT_MASK_SECONDS = 0.02  # a draft runs alone, so its wait for a mask holds up no other request
 
@@ -47,8 +47,10 @@ def run_step(decoder: Decoder, chunks: list[Chunk]) -> Outcomes:
     first_row = 0
     for chunk in chunks:
         sequence, offset = chunk.sequence, first_row - chunk.start
-        new = range(max(chunk.start, sequence.observed), chunk.end)  # the rest is recomputation
-        sequence.observed = max(sequence.observed, chunk.end)
+        new = range(
+            max(chunk.start, sequence.num_seen_tokens), chunk.end
+        )  # the rest is recomputation
+        sequence.num_seen_tokens = max(sequence.num_seen_tokens, chunk.end)
         if new and sequence.wants_routing:
             routed = routing[:, offset + new.start : offset + new.stop]
             sequence.routing.append(routed.transpose(1, 0, 2).copy())
@@ -81,18 +83,18 @@ def resume(held: Iterable[Sequence]) -> Outcomes:
     return outcomes
 
 
-def _verify(chunk: Chunk, rows: Iterator[Logits]) -> list[Update | MoerayError]:
+def _verify(chunk: Chunk, rows: Iterator[Logits]) -> list[EngineOutput | MoerayError]:
     """Choose a token from each row, for as long as the next row was run on that very token."""
     sequence = chunk.sequence
-    outcomes: list[Update | MoerayError] = []
+    outcomes: list[EngineOutput | MoerayError] = []
     for logits, guess in zip(rows, [*chunk.draft, None], strict=True):
-        sequence.observed += 1
+        sequence.num_seen_tokens += 1
         if not (outcome := _extend(sequence, logits, _DRAFT_MASK_SECONDS)):
             return outcomes
         outcomes.append(outcome)
         if isinstance(outcome, MoerayError) or outcome.finish_reason or outcome.token != guess:
             break
-    sequence.drafter.note(len(chunk.draft), len(outcomes) - 1)
+    sequence.proposer.note(len(chunk.draft), len(outcomes) - 1)
     return outcomes
 
 
@@ -102,7 +104,9 @@ def _logits(decoder: Decoder, hidden: Tensor, rows: list[int]) -> Iterator[Logit
         yield from decoder.logits(hidden if len(own) == len(hidden) else hidden[own])
 
 
-def _extend(sequence: Sequence, logits: Logits, wait: float = 0.0) -> Update | MoerayError | None:
+def _extend(
+    sequence: Sequence, logits: Logits, wait: float = 0.0
+) -> EngineOutput | MoerayError | None:
     """Choose its next token. If its mask is not there within `wait`, it keeps the logits."""
     if not np.isfinite(logits).all():
         return MoerayError("The model's logits for this request are not finite.")
@@ -119,6 +123,8 @@ def _extend(sequence: Sequence, logits: Logits, wait: float = 0.0) -> Update | M
         if sequence.logprobs is not None:
             token_score = score(logits, token, sequence.logprobs)
     routing = np.concatenate(sequence.routing) if sequence.routing else None
-    update = Update(token, token_score, sequence.prompt_scores, routing, sequence.finish_reason())
+    update = EngineOutput(
+        token, token_score, sequence.prompt_scores, routing, sequence.finish_reason()
+    )
     sequence.prompt_scores, sequence.routing = [], []
     return update

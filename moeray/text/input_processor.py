@@ -14,7 +14,7 @@ from moeray.checkpoint.files import read_json
 from moeray.engine.sampling.constraint import Constraint, Phase
 from moeray.engine.sampling.penalties import Penalties
 from moeray.engine.sampling.sampler import Sampler
-from moeray.engine.sequence import Sequence, Update
+from moeray.engine.sequence import EngineOutput, Sequence
 from moeray.errors import InvalidRequest, MoerayError, StartupError
 from moeray.grammar.matcher import Matcher
 from moeray.text.chat.output_parser import OutputParser
@@ -27,7 +27,7 @@ from moeray.text.request import MAX_LOGPROBS, MAX_ROUTED, NEUTRAL_SAMPLING, Gene
 from moeray.text.tokenizer import Tokenizer
 from moeray.validation import describe
 
-Report = Callable[[int, Update | MoerayError], object]  # takes the answer's index first
+Report = Callable[[int, EngineOutput | MoerayError], object]  # takes the answer's index first
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, Any]:
@@ -95,7 +95,7 @@ class InputProcessor:
                 logprobs=request.logprobs,
                 prompt_logprobs=request.prompt_logprobs,
                 wants_routing=request.routed_experts,
-                salt=request.cache_salt,
+                cache_salt=request.cache_salt,
                 request=identity,
             )
             text = Detokenizer(self.tokenizer.decode, prompt.tokens, request.stop, hidden_stops)

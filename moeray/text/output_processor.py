@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from moeray.engine.sampling.sampler import Score
-from moeray.engine.sequence import Sequence, Update
+from moeray.engine.sequence import EngineOutput, Sequence
 from moeray.results import Generation, TokenLogprob
 from moeray.text.chat.output_parser import OutputParser
 from moeray.text.detokenizer import Detokenizer
@@ -31,7 +31,7 @@ class OutputProcessor:
         self._stop_tokens = stop_tokens
         self._parser = parser
 
-    def piece(self, update: Update) -> Generation:
+    def piece(self, update: EngineOutput) -> Generation:
         tokens = [] if update.token is None else [update.token]
         shown = [] if update.token in self._stop_tokens else tokens
         text = self._text.push(shown, last=update.finish_reason is not None)
@@ -44,15 +44,15 @@ class OutputProcessor:
             reasoning=parts.reasoning,
             tool_calls=parts.tool_calls,
             token_ids=tokens,
-            prompt_tokens=self.sequence.prompt_length,
-            cached_tokens=self.sequence.reused,
+            prompt_tokens=self.sequence.num_prompt_tokens,
+            cached_tokens=self.sequence.num_cached_tokens,
             finish_reason="tool_calls" if parts.tool_calls and reason == "stop" else reason,
             logprobs=[self._logprob(token, update.score) for token in tokens if update.score],
             routed_experts=update.routing,
         )
 
-    def prompt_logprobs(self, first: Update) -> list[TokenLogprob]:
-        prompt = self.sequence.tokens[: self.sequence.prompt_length]
+    def prompt_logprobs(self, first: EngineOutput) -> list[TokenLogprob]:
+        prompt = self.sequence.tokens[: self.sequence.num_prompt_tokens]
         return list(map(self._logprob, prompt, [None, *first.prompt_scores]))
 
     def _logprob(self, token: int, score: Score | None) -> TokenLogprob:

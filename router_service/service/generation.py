@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from expert_actors.background import low_priority_threads
 from moeray.engine.engine import Engine
-from moeray.engine.sequence import Update
+from moeray.engine.sequence import EngineOutput
 from moeray.errors import InvalidRequest, MoerayError, Refused, Timeout, Unavailable
 from moeray.model.spec import MoESpec
 from moeray.results import Generation, LayerOutput
@@ -72,9 +72,9 @@ class Service:
             MAX_LOGPROBS // (1 + (request.logprobs or 0)),
         )
         loop, arrived = asyncio.get_running_loop(), time.perf_counter()
-        updates: asyncio.Queue[tuple[int, Update | MoerayError]] = asyncio.Queue()
+        updates: asyncio.Queue[tuple[int, EngineOutput | MoerayError]] = asyncio.Queue()
 
-        def report(index: int, update: Update | MoerayError) -> None:
+        def report(index: int, update: EngineOutput | MoerayError) -> None:
             with suppress(RuntimeError):  # a cancelled request's last step can outlast the loop
                 loop.call_soon_threadsafe(updates.put_nowait, (index, update))
 
@@ -166,7 +166,7 @@ class Service:
             cancelled.set()
 
     async def _to_piece(
-        self, answer: OutputProcessor, update: Update | MoerayError, arrived: float
+        self, answer: OutputProcessor, update: EngineOutput | MoerayError, arrived: float
     ) -> Generation:
         if isinstance(update, MoerayError):
             raise update

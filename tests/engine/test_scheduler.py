@@ -22,7 +22,7 @@ def step(scheduler):
     """Do to the sequences what the engine would."""
     chunks = scheduler.schedule()
     for chunk in chunks:
-        chunk.sequence.observed = max(chunk.sequence.observed, chunk.end)
+        chunk.sequence.num_seen_tokens = max(chunk.sequence.num_seen_tokens, chunk.end)
         if chunk.end == len(chunk.sequence.tokens) and chunk.sequence.max_tokens:
             chunk.sequence.tokens.append(1)
         scheduler.complete(chunk)
@@ -95,7 +95,7 @@ def test_the_newest_request_is_the_one_preempted():
     scheduler.add(new)
     step(scheduler)
     assert [chunk.sequence for chunk in step(scheduler)] == [old]
-    assert (list(scheduler.waiting), new.cached) == ([new], 0)
+    assert (list(scheduler.waiting), new.num_computed_tokens) == ([new], 0)
 
 
 def test_pages_behind_the_window_are_freed():
@@ -136,7 +136,7 @@ def test_a_reused_window_leaves_room_to_go_on():
         scheduler.add(each)
         while len(scheduler):
             assert step(scheduler)
-    assert longer.reused == 320
+    assert longer.num_cached_tokens == 320
 
 
 def test_a_long_prompt_goes_in_short_steps_while_a_stream_waits():
@@ -151,7 +151,7 @@ def test_a_long_prompt_goes_in_short_steps_while_a_stream_waits():
 def steps_to_first_token(scheduler, newcomer):
     scheduler.add(newcomer)
     steps = 0
-    while len(newcomer.tokens) == newcomer.prompt_length:
+    while len(newcomer.tokens) == newcomer.num_prompt_tokens:
         step(scheduler)
         steps += 1
     return steps

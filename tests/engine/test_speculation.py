@@ -2,7 +2,7 @@
 
 import pytest
 
-from moeray.engine.speculation.ngram import Drafter
+from moeray.engine.speculation.ngram import NgramProposer
 from tests.support.local import bits, local_server
 from tests.support.tiny import random_tokens
 
@@ -41,10 +41,10 @@ def test_answers_keep_their_bits_in_fewer_steps_and_leave_a_sound_cache(checkpoi
 
 
 def test_it_guesses_more_on_a_longer_match_and_less_after_a_miss():
-    text, drafter = list(range(100, 200)), Drafter()
-    assert drafter.draft(text + text[:3], 99) == []
-    assert drafter.draft(text + text[:4], 99) == [104, 105]
-    drafter.note(drafted=2, accepted=0)
-    assert drafter.draft(text + text[:7], 99) == []
-    assert drafter.draft(text + text[:16], 99) == text[16:24]
-    assert drafter.draft(text + text[:40], 3) == text[40:43]
+    text, proposer = list(range(100, 200)), NgramProposer()
+    assert proposer.draft(text + text[:3], 99) == []
+    assert proposer.draft(text + text[:4], 99) == [104, 105]
+    proposer.note(drafted=2, accepted=0)
+    assert proposer.draft(text + text[:7], 99) == []
+    assert proposer.draft(text + text[:16], 99) == text[16:24]
+    assert proposer.draft(text + text[:40], 3) == text[40:43]

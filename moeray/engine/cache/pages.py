@@ -34,11 +34,11 @@ class _Group:
         self.window = window
         self.size = size
         self.holdings: dict[Hashable, _Holding] = {}
-        self.by_digest: dict[bytes, int] = {}
+        self.by_hash: dict[bytes, int] = {}
         self._most_kept = most_kept
         self._free = list(reversed(range(size)))  # a stack, so that few pages are ever touched
         self._kept: OrderedDict[int, None] = OrderedDict()  # named but unused, oldest first
-        self._digests: dict[int, bytes] = {}
+        self._hashes: dict[int, bytes] = {}
         self._users: Counter[int] = Counter()
 
     @property
@@ -64,18 +64,18 @@ class _Group:
         """The first page that a query at `position` sees."""
         return max(0, position + 1 - self.window) // PAGE_TOKENS if self.window else 0
 
-    def take(self, digest: bytes | None = None) -> int:
+    def take(self, page_hash: bytes | None = None) -> int:
         """The page of that name, or else a blank one."""
-        if digest is not None:
-            self._kept.pop(page := self.by_digest[digest], None)
+        if page_hash is not None:
+            self._kept.pop(page := self.by_hash[page_hash], None)
         else:
             page = self._free.pop() if self._free else self._evict()
         self._users[page] += 1
         return page
 
-    def name(self, page: int, digest: bytes) -> None:
-        if self._most_kept and digest not in self.by_digest:
-            self.by_digest[digest], self._digests[page] = page, digest
+    def name(self, page: int, page_hash: bytes) -> None:
+        if self._most_kept and page_hash not in self.by_hash:
+            self.by_hash[page_hash], self._hashes[page] = page, page_hash
 
     def give_back(self, pages: list[int]) -> None:
         """The last goes first, because it is of no use without those before it."""
@@ -83,7 +83,7 @@ class _Group:
             self._users[page] -= 1
             if not self._users[page]:
                 del self._users[page]
-                if page in self._digests:
+                if page in self._hashes:
                     self._kept[page] = None
                 else:
                     self._free.append(page)
@@ -102,7 +102,7 @@ class _Group:
 
     def _evict(self) -> int:
         page, _ = self._kept.popitem(last=False)
-        del self.by_digest[self._digests.pop(page)]
+        del self.by_hash[self._hashes.pop(page)]
         return page
 
 
@@ -117,19 +117,19 @@ class PageAllocator:
         """The share in use of the fullest group."""
         return max((1 - group.available / group.size for group in self._groups), default=0.0)
 
-    def knows(self, digest: bytes) -> bool:
-        return any(digest in group.by_digest for group in self._groups)
+    def knows(self, page_hash: bytes) -> bool:
+        return any(page_hash in group.by_hash for group in self._groups)
 
-    def reuse(self, owner: Hashable, digests: Sequence[bytes], at_least: int = 0) -> int:
+    def reuse(self, owner: Hashable, page_hashes: Sequence[bytes], at_least: int = 0) -> int:
         """Move `owner` to the end of the longest known prefix of these pages, and return that.
 
         If the prefix has fewer than `at_least` tokens, it stays where it is, and that is returned.
         """
         missed = [-1] * len(self._groups)  # the latest page that each group lacks
         count = 0
-        for index, digest in enumerate(digests):
+        for index, page_hash in enumerate(page_hashes):
             missed = [
-                m if digest in g.by_digest else index
+                m if page_hash in g.by_hash else index
                 for m, g in zip(missed, self._groups, strict=True)
             ]
             end = (index + 1) * PAGE_TOKENS
@@ -141,7 +141,7 @@ class PageAllocator:
             return at_least
         for group in self._groups:
             first = group.first_seen(count * PAGE_TOKENS)
-            pages = [0] * first + [group.take(digest) for digest in digests[first:count]]
+            pages = [0] * first + [group.take(page_hash) for page_hash in page_hashes[first:count]]
             group.release(owner)
             group.holdings[owner] = _Holding(pages, first, count)
         return count * PAGE_TOKENS
@@ -168,12 +168,12 @@ class PageAllocator:
             pages += [group.take() for _ in range(wanted - len(pages))]
         return True
 
-    def advance(self, owner: Hashable, position: int, digests: Sequence[bytes]) -> None:
+    def advance(self, owner: Hashable, position: int, page_hashes: Sequence[bytes]) -> None:
         """Name the pages that are now full, and give back those that no later query can see."""
         for group in self._groups:
             holding = group.holdings[owner]
-            for index in range(holding.named, min(len(digests), position // PAGE_TOKENS)):
-                group.name(holding.pages[index], digests[index])
+            for index in range(holding.named, min(len(page_hashes), position // PAGE_TOKENS)):
+                group.name(holding.pages[index], page_hashes[index])
                 holding.named = index + 1
             expired = group.first_seen(position)
             group.give_back(holding.pages[holding.expired : expired])

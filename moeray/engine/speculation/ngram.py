@@ -11,7 +11,7 @@ _MOST_TOKENS = 11
 _WIDTH = array("i").itemsize
 
 
-class Drafter:
+class NgramProposer:
     def __init__(self) -> None:
         self._text = bytearray()
         self._least_match = _SHORTEST_MATCH
