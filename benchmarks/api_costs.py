@@ -18,8 +18,8 @@ import jsonschema
 
 from benchmarks.reporting import chosen, spread
 from moeray import InvalidRequest
+from moeray.settings import DEFAULT_MODEL
 from router_service.bench.workloads import prose_tokens
-from router_service.settings import DEFAULT_MODEL
 from tests.support.chaos import process_of
 from tests.support.served import serving
 

@@ -17,9 +17,9 @@ from statistics import median
 import numpy as np
 
 from benchmarks.reporting import chosen, spread
+from moeray.settings import DEFAULT_MODEL
 from router_service.bench.targets import connect
 from router_service.bench.workloads import WORKLOADS, Workload, measure, prose_tokens
-from router_service.settings import DEFAULT_MODEL
 from tests.support.served import serving
 
 PASSAGE = " ".join(topics["while"].split())

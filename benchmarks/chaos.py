@@ -9,7 +9,7 @@ import sys
 import time
 
 from benchmarks.prompts import requests
-from router_service.settings import DEFAULT_MODEL
+from moeray.settings import DEFAULT_MODEL
 from tests.support.chaos import footprint, run_chaos, undisturbed_traffic
 from tests.support.served import serving
 

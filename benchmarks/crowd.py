@@ -8,7 +8,7 @@ import sys
 import time
 
 from moeray.engine.engine import IDLE_SECONDS
-from router_service.settings import DEFAULT_MODEL
+from moeray.settings import DEFAULT_MODEL
 from tests.support.chaos import footprint
 from tests.support.crowd import crowd
 from tests.support.served import serving, wait_until

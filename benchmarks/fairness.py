@@ -10,8 +10,8 @@ from contextlib import suppress
 from itertools import islice
 
 from moeray import AsyncClient
+from moeray.settings import DEFAULT_MODEL
 from router_service.bench.workloads import prose_tokens
-from router_service.settings import DEFAULT_MODEL
 from tests.support.served import serving
 
 TRIES = 5

@@ -18,9 +18,9 @@ os.environ.update(LIBRARY_VARIABLES)  # read as torch loads
 import numpy as np
 
 from expert_actors.links.interface import Reply
-from moeray.model.overlap import Overlap
+from moeray.engine.overlap import Overlap
+from moeray.settings import DEFAULT_MODEL
 from router_service.bench.workloads import prose_tokens
-from router_service.settings import DEFAULT_MODEL
 from tests.support.local import local_server
 
 ROUNDS = 3
@@ -51,7 +51,7 @@ def main():
         server.pool.open_link = lambda actor: StandIn()
 
         def rate(overlap, streams, prompt, answer):
-            server.service.engine.decoder.overlap = overlap
+            server.engine.core.runner.overlap = overlap
             options = {"max_tokens": answer, "ignore_eos": True}
             requests = [
                 {"token_ids": list(islice(prose, prompt))} | options for _ in range(streams)

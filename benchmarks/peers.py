@@ -22,9 +22,9 @@ import psutil
 from matplotlib import pyplot
 
 from benchmarks.reporting import spread
+from moeray.settings import DEFAULT_MODEL
 from router_service.bench.targets import connect
 from router_service.bench.workloads import WARM_UP, WORKLOADS, measure, prose_tokens
-from router_service.settings import DEFAULT_MODEL
 
 REPEATS = {"single": 3}  # it is short, and the noisiest
 

@@ -2,8 +2,8 @@
 
 from itertools import islice
 
+from moeray.settings import DEFAULT_MODEL
 from router_service.bench.workloads import prose_tokens
-from router_service.settings import DEFAULT_MODEL
 
 
 def requests(count, prompt_tokens, max_tokens):

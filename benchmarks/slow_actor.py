@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.prompts import requests
 from benchmarks.reporting import spread
-from router_service.settings import DEFAULT_MODEL
+from moeray.settings import DEFAULT_MODEL
 from tests.support.served import serving
 
 

@@ -64,36 +64,31 @@ class Stopwatch:
         return result
 
 
-def profile(decoder, cache, metrics, prose, spent):
-    from moeray.engine.cache.pages import PageAllocator
+def profile(core, metrics, prose, spent):
+    """It runs on the engine's thread, and takes the engine's own steps."""
     from moeray.engine.sampling.sampler import Sampler
-    from moeray.engine.scheduler import Scheduler
     from moeray.engine.sequence import Sequence
-    from moeray.engine.step import run_step
 
-    def steps(scheduler, count):
+    def steps(count):
         for _ in range(count):
-            chunks = scheduler.schedule()
-            run_step(decoder, chunks)
-            for chunk in chunks:
-                scheduler.complete(chunk)
+            core.step()
 
-    for case, (sequences, context, tokens, repeats) in CASES.items():
-        scheduler = Scheduler(PageAllocator(cache.pages), 512, sequences)
-        for _ in range(sequences):
-            prompt = list(islice(prose, context or tokens * repeats))
-            scheduler.add(Sequence(prompt, 1000, Sampler(), print))
+    for case, (count, context, tokens, repeats) in CASES.items():
+        prompts = [list(islice(prose, context or tokens * repeats)) for _ in range(count)]
+        sequences = [Sequence(prompt, 1000, Sampler(), lambda _: None) for prompt in prompts]
+        core.add(*sequences)
         if context:  # read the prompts, and decode until the replays are recorded
-            steps(scheduler, sequences * context // 512 + 5)
+            steps(count * context // 512 + 5)
         spent.clear()
         for actor in metrics.actors.values():
             actor.busy_seconds = 0
         start = time.perf_counter()
-        steps(scheduler, repeats)
+        steps(repeats)
         total = time.perf_counter() - start
+        core.abort(*sequences)
         spent["glue"] = total - spent.total()
         spent["experts"] = max(actor.busy_seconds for actor in metrics.actors.values())
-        spent["hop"] = spent.pop("send") + spent.pop("receive") - spent["experts"]
+        spent["hop"] = spent.pop("dispatch") + spent.pop("_collect") - spent["experts"]
         parts = ", ".join(f"{name} {1e3 * s / repeats:.2f}" for name, s in spent.most_common())
         print(f"{case}: {1e3 * total / repeats:.1f} ms = {parts}")
 
@@ -105,29 +100,32 @@ async def run(plan, settings, prose):
     from moeray.kernels.choose import cpu_backend
     from moeray.kernels.replays import Replays
     from moeray.machine import usable_cores
-    from router_service.assembly import assemble
     from router_service.dispatch.dispatcher import Dispatcher
     from router_service.launch.pool_client import PoolClient
+    from router_service.router import Router
 
     backend, stopwatch = cpu_backend(plan.model.precision, usable_cores()), Stopwatch()
     owner = PoolOwner(plan.model, plan.pool)
     pool = PoolClient(plan, settings, backend)
-    admin = assemble(plan, settings, backend, pool, open_checkpoint(plan.model))
+    router = Router(plan, settings, backend, pool, open_checkpoint(plan.model))
     runner = backend._runner
     runner.replays = Replays(partial(stopwatch.capture_apart, runner.calls.capture))
     for name in OPERATIONS:
         stopwatch.watch(backend, name)
-    for name in "send", "receive":
+    for name in "dispatch", "_collect":
         stopwatch.watch(Dispatcher, name)
-    engine = admin.service.engine
+    engine = router.generation.engine
     print(await asyncio.wrap_future(engine.call(partial(describe_ceilings, plan.model.precision))))
-    work = partial(profile, engine.decoder, plan.cache, admin.metrics, prose, stopwatch.spent)
+    work = partial(profile, engine.core, router.pool_metrics, prose, stopwatch.spent)
     await asyncio.wrap_future(engine.call(work))
     owner.stop()
 
 
 def main():
-    flags = {"grpc_port": 0, "http_port": 0} | ({"model": sys.argv[1]} if sys.argv[1:] else {})
+    flags = {"grpc_port": 0, "http_port": 0, "prefix_cache": False, "speculation": False}
+    flags["prompt_tokens_beside_streams"] = 512
+    if sys.argv[1:]:
+        flags["model"] = sys.argv[1]
     settings = load_settings(flags)
     plan, prose = plan_server(settings), prose_tokens(settings.model)
     with hold_ports(settings) as ports, ray_runtime(settings, ports):

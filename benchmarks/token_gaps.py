@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from benchmarks.prompts import requests
-from router_service.settings import DEFAULT_MODEL
+from moeray.settings import DEFAULT_MODEL
 from tests.support.chaos import PATIENCE, is_whole, send
 from tests.support.served import serving, wait_until
 

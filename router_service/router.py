@@ -1,130 +1,142 @@
-"""Reports on a running router and its pool, and passes on an operator's orders."""
+"""The root object of a router's process. It needs no Ray: `launch/deployment.py` adds that."""
 
-import os
-from dataclasses import asdict, dataclass
-from typing import Any, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
-
-from expert_actors.placement.measures import Loads
-from expert_actors.pool.reports import RouterReport
-from expert_actors.table import ActorInfo, PoolTable
-from moeray.errors import InvalidRequest
-from moeray.results import ActorStatus, Load, Rebalance, RouterStatus, Status
-from router_service.dispatch.dispatcher import Reach
-from router_service.dispatch.routing_table import RoutingTable, View
+from moeray.checkpoint.pinned import PinnedCheckpoint
+from moeray.engine.build import start_engine
+from moeray.engine.device_thread import DeviceThread
+from moeray.engine.engine import Engine
+from moeray.engine.overlap import Overlap
+from moeray.engine.scheduler import SchedulerStats
+from moeray.errors import MoerayError, Refused, Unavailable
+from moeray.kernels.interface import AnyBackend
+from moeray.machine import release_freed_memory
+from moeray.model.decoder import Decoder
+from moeray.model.moe_layers import MoELayers
+from router_service.dispatch.dispatcher import Dispatcher
+from router_service.dispatch.pool import Pool
+from router_service.dispatch.routing_table import RoutingTable
+from router_service.loading import LanguageModel, load_model
+from router_service.metrics.engine import EngineMetrics
 from router_service.metrics.pool import PoolMetrics
 from router_service.metrics.registry import Registry
+from router_service.metrics.requests import RequestMetrics
 from router_service.planning.plan import Plan
-from router_service.service.generation import Service
-from router_service.settings import MOST_ACTORS, Settings
+from router_service.service.admin import AdminService
+from router_service.service.admission import Admission
+from router_service.service.generation import GenerationService
+from router_service.service.layer_batcher import LayerBatcher
+from router_service.service.layers import LayerService
+from router_service.service.workers import WorkerThreads
+from router_service.settings import Settings
 
 
-class Pool(Reach, Protocol):
-    """The expert pool, as the router uses it."""
+class Router:
+    """The model without its experts, the dispatcher that reaches those, and the services on top.
 
-    address: str  # of this router's node
-    other_routers: RouterReport | None
+    The APIs call `generation`, `layers` and `admin`.
+    """
 
-    def first_table(self) -> PoolTable: ...
-    def shares_cores(self, actor: ActorInfo) -> bool: ...
-    def link_name(self, actor: ActorInfo) -> str: ...
-    async def scale(self, actors: int) -> None: ...
-    async def drain(self, actor: int) -> None: ...
-    async def rebalance(self, loads: Loads | None, dry_run: bool) -> Rebalance: ...
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        backend: AnyBackend,
+        pool: Pool,
+        pinned: PinnedCheckpoint,
+    ) -> None:
+        """It loads its weights before it waits for the pool, so that both load at the same time."""
+        spec, max_rows = plan.model.spec, settings.step_tokens
+        self.plan = plan
+        self.settings = settings
+        model = load_model(plan, backend, pinned)
 
+        self.registry = registry = Registry()
+        self.pool_metrics = PoolMetrics(registry, spec.moe_layers, spec.experts.count)
+        self.request_metrics = RequestMetrics(registry)
+        engine_metrics = EngineMetrics(registry, self._scheduler_stats)
+        registry.gauge(
+            "routers_wanted", "Routers that should be running.", lambda: plan.pool.routers
+        )
 
-@dataclass(frozen=True)
-class Admin:
-    plan: Plan
-    router_kernels: str
-    settings: Settings
-    service: Service
-    pool: Pool
-    routing_table: RoutingTable
-    registry: Registry
-    metrics: PoolMetrics
+        self.routing_table = RoutingTable(
+            pool.first_table(), spec.experts, self.pool_metrics, settings.failover_timeout
+        )
+        other_routers_work = (plan.pool.routers - 1) * max_rows * spec.experts.top_k
+        experts = Dispatcher(
+            self.routing_table, pool, backend, self.pool_metrics, other_routers_work
+        )
+        self.admission = Admission(
+            settings.max_running + settings.max_waiting, self.request_metrics.record_refusal
+        )
+        self._workers = WorkerThreads()
+
+        self._generation: GenerationService | None = None
+        self._layers: LayerService | None = None
+        if isinstance(model, LanguageModel):
+            engine = self._start_engine(model.decoder, experts, pool, engine_metrics)
+            self._generation = GenerationService(
+                model.input_processor, engine, self.admission, self.request_metrics, self._workers
+            )
+            layers = MoELayers(model.decoder.moe_blocks, model.decoder.workspace)
+            self._layers = self._layer_service(layers, experts, engine)
+        elif isinstance(model, MoELayers):
+            self._layers = self._layer_service(model, experts, DeviceThread())
+        else:
+            self.admission.problem = str(model)
+
+        self.admin = AdminService(
+            plan=plan,
+            router_kernels=backend.name,
+            settings=settings,
+            admission=self.admission,
+            scheduler_stats=self._scheduler_stats,
+            pool=pool,
+            routing_table=self.routing_table,
+            pool_metrics=self.pool_metrics,
+            request_metrics=self.request_metrics,
+        )
+        release_freed_memory()
 
     @property
-    def problem(self) -> str | None:
-        """Why the server is not healthy."""
-        return self.service.admission.problem or self.routing_table.problem
+    def generation(self) -> GenerationService:
+        if self._generation is None:
+            raise self._why_missing()
+        return self._generation
 
-    def status(self) -> Status:
-        model, view, total = self.plan.model, self.routing_table.view, self._total()
-        spec, kernels = model.spec, {m.kernels for m in view.table.actors if m.kernels}
-        return Status(
-            model=model.files.name,
-            layers=len(spec.moe_layers),
-            layer_numbers=list(spec.moe_layers),
-            experts=spec.experts.count,
-            hidden_size=spec.hidden,
-            dtype=model.precision.dtype,
-            quantize=self.settings.quantize or "",
-            kernels=" and ".join(sorted(kernels)),
-            router_kernels=self.router_kernels,
-            same_bits=not self.plan.pool.mixed_devices,
-            max_model_len=self.plan.cache.positions,
-            healthy=self.problem is None,
-            problem=self.problem or "",
-            requests_running=sum(router.requests_running for router in total.routers),
-            requests_waiting=sum(router.requests_waiting for router in total.routers),
-            kv_cache_usage=max(router.kv_cache_usage for router in total.routers),
-            routers=list(total.routers),
-            actors=[self._actor(view, index, total) for index in range(len(view.peers))],
-            placement_version=view.table.version,
-            fewest_replicas=int(view.holds.sum(axis=1).min()),
-            imbalance=self.metrics.imbalance,
-            **asdict(view.table.facts),
+    @property
+    def layers(self) -> LayerService:
+        if self._layers is None:
+            raise self._why_missing()
+        return self._layers
+
+    @property
+    def thread(self) -> DeviceThread | None:
+        """The thread that runs the model, if there is a model."""
+        return self._layers.batcher.thread if self._layers else None
+
+    def _start_engine(
+        self, decoder: Decoder, experts: Dispatcher, pool: Pool, metrics: EngineMetrics
+    ) -> Engine:
+        def has_actors_elsewhere() -> bool:
+            return not all(map(pool.shares_cores, self.routing_table.view.table.actors))
+
+        overlap = Overlap(self.settings.micro_batches, has_actors_elsewhere, metrics.record_step)
+        on_gpu = self.plan.router_on_gpu
+        return start_engine(
+            decoder, experts, self.settings, on_gpu, overlap, metrics.record_preemption
         )
 
-    def load(self) -> Load:
-        return self._total().load
+    def _layer_service(
+        self, layers: MoELayers, experts: Dispatcher, thread: DeviceThread
+    ) -> LayerService:
+        batcher = LayerBatcher(layers, experts, thread, self.settings.step_tokens)
+        return LayerService(self.plan.model.spec, batcher, self.admission, self._workers)
 
-    def report(self) -> RouterReport:
-        """This router's own counts."""
-        counts, scheduler = self.service.metrics, self.service.engine.scheduler
-        queue = len(scheduler.running), len(scheduler.waiting), scheduler.pages.usage
-        return RouterReport(
-            (RouterStatus(os.getpid(), self.pool.address, *queue),),
-            Load(self.metrics.expert_tokens.copy(), counts.prompt_total, counts.generation_total),
-            {n: (load.rows, load.busy_seconds) for n, load in self.metrics.actors.items()},
-        )
+    def _why_missing(self) -> MoerayError:
+        if self.admission.problem:
+            return Unavailable(self.admission.problem)
+        return Refused("This server has a single layer. It answers only Forward and RunExperts.")
 
-    async def scale(self, actors: int) -> None:
-        fewest, most = self.settings.min_actors or 1, self.settings.max_actors or MOST_ACTORS
-        if not fewest <= actors <= most:
-            raise InvalidRequest(f"The pool can have from {fewest} to {most} actors, not {actors}.")
-        await self.pool.scale(actors)
-
-    async def rebalance(self, loads: NDArray[Any] | None, dry_run: bool) -> Rebalance:
-        if loads is not None:
-            shape = self.metrics.expert_tokens.shape
-            if loads.shape != shape:
-                raise InvalidRequest(
-                    f"loads must have shape {list(shape)}, not {list(loads.shape)}."
-                )
-            if not (np.isfinite(loads) & (loads >= 0)).all():
-                raise InvalidRequest("loads must be finite, and not negative.")
-            loads = loads.astype(np.float64)
-        return await self.pool.rebalance(loads, dry_run)
-
-    def _total(self) -> RouterReport:
-        others = self.pool.other_routers
-        return self.report() + others if others else self.report()
-
-    def _actor(self, view: View, index: int, total: RouterReport) -> ActorStatus:
-        peer, actor = view.peers[index], view.table.actors[index]
-        rows, busy_seconds = total.actor_totals(actor.id)
-        return ActorStatus(
-            id=actor.id,
-            pid=actor.pid,
-            node=actor.address,
-            device=actor.device,
-            state="late" if peer.suspect else actor.state,
-            link=self.pool.link_name(actor),
-            experts=int(view.table.placement[index].sum()),
-            rows=rows,
-            busy_seconds=busy_seconds,
-        )
+    def _scheduler_stats(self) -> SchedulerStats:
+        if self._generation is None:
+            return SchedulerStats()
+        return self._generation.engine.core.scheduler.stats()

@@ -13,10 +13,9 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from expert_actors.table import PoolSettings
 from moeray.errors import StartupError
-from moeray.model.spec import DType, Quantize
+from moeray.settings import EngineSettings
 from moeray.validation import describe
 
-DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MOST_ACTORS = 1024
 
 Kind = TypeVar("Kind", bound="Settings")
@@ -31,20 +30,15 @@ def _fit_for_a_header(key: SecretStr) -> SecretStr:
 Key = Annotated[SecretStr, AfterValidator(_fit_for_a_header)]
 
 
-class Settings(BaseSettings):
+class Settings(BaseSettings, EngineSettings):
+    """The engine's settings, and those of the pool and of the APIs around it."""
+
     model_config = SettingsConfigDict(
         env_prefix="MOERAY_", env_ignore_empty=True, frozen=True, allow_inf_nan=False
     )
 
-    model: str = Field(DEFAULT_MODEL, min_length=1, description="A hub name or a folder.")
-    revision: str | None = Field(
-        None, min_length=1, description="The hub's branch, tag or commit. By default, main."
-    )
     served_model_name: str | None = Field(
         None, min_length=1, description="The model's name in the API. By default, MODEL."
-    )
-    device: Literal["auto", "cpu", "gpu"] = Field(
-        "auto", description="Where to compute. auto uses GPUs where Ray sees them."
     )
     expert_actors: int | None = Field(
         None,
@@ -68,7 +62,6 @@ class Settings(BaseSettings):
         le=1e6,
         description="The most of each GPU for weights and the KV cache. By default, 80%.",
     )
-    cuda_graphs: bool = Field(False, description="Replay the router's small steps as CUDA graphs.")
     expert_replicas: int = Field(
         1, ge=1, description="The fewest actors for each expert, on different nodes if possible."
     )
@@ -103,22 +96,6 @@ class Settings(BaseSettings):
     share_experts: bool = Field(
         True, description="Let the actors of a node run each other's experts, from one copy."
     )
-    dtype: DType | None = Field(
-        None,
-        description="The precision of weights and of the KV cache. By default bfloat16, or a "
-        "saved layer's own.",
-    )
-    quantize: Quantize | None = Field(
-        None,
-        description="Round weights and inputs to int8: those of every matrix, or the experts'.",
-    )
-    speculation: bool = Field(
-        True,
-        description="Check guesses at a lone stream's next tokens, taken from its text.",
-    )
-    portable_kernels: bool = Field(
-        False, description="Do without AVX-512 BF16 and VNNI, so that unlike CPUs agree."
-    )
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     grpc_port: int = Field(9000, ge=0, lt=65535, description="The gRPC port. 0 takes a free one.")
     http_port: int = Field(8000, ge=0, lt=65535, description="The HTTP port. 0 takes a free one.")
@@ -134,34 +111,8 @@ class Settings(BaseSettings):
         description="The web pages that may call the HTTP API, such as http://localhost:3000, "
         "with commas between them. * allows any.",
     )
-    prefix_cache: bool = Field(True, description="Reuse the keys and values of repeated prefixes.")
-    prefix_cache_gib: float | None = Field(
-        None,
-        gt=0,
-        le=1e6,
-        description="The most of the KV cache to keep for that. By default 1, or on a GPU all.",
-    )
     shutdown_timeout: float = Field(
         30, ge=0, le=86400, description="Seconds that running requests get to finish after SIGTERM."
-    )
-    max_model_len: int | None = Field(
-        None,
-        ge=2,
-        description="The most tokens in a prompt and its answer. By default, as many as the model "
-        "and the KV cache allow.",
-    )
-    kv_cache_gib: float | None = Field(
-        None,
-        gt=0,
-        le=1e6,
-        description="The most memory for the KV cache. By default, half of what is free.",
-    )
-    step_tokens: int = Field(512, ge=1, le=65536, description="The most tokens in one step.")
-    prompt_tokens_beside_streams: int | None = Field(
-        None,
-        ge=1,
-        description="The most prompt tokens in a step that also decodes. By default, on CPUs, "
-        "32 x experts / top-k.",
     )
     micro_batches: int | None = Field(
         None,
@@ -170,7 +121,6 @@ class Settings(BaseSettings):
         description="Cut each step into this many, which overlap attention with the experts. By "
         "default, as many as prove fastest.",
     )
-    max_running: int = Field(64, ge=1, le=65536, description="The most requests in one step.")
     max_waiting: int = Field(256, ge=0, le=65536, description="How many more requests may queue.")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="info logs each request and each change to the pool."

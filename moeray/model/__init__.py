@@ -1,1 +1,1 @@
-"""The part of the model that the router runs: everything but the experts."""
+"""The model, but for its routed experts. `decoder.py` has the whole, and `layer.py` one layer."""

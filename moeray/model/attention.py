@@ -1,52 +1,35 @@
-"""Makes the queries, keys and values of ordinary attention."""
-
-from itertools import accumulate
-
-import torch
-from torch import Tensor
+"""Ordinary attention: multi-head, grouped-query or multi-query."""
 
 from moeray.checkpoint.layout import AttentionTensors
-from moeray.kernels.interface import AnyBackend, SpanNorm
+from moeray.kernels.interface import AnyBackend
 from moeray.model.activations import Activations
-from moeray.model.spec import AttentionSpec
-from moeray.quant.formats import Weight
-
-Matrix = object  # in the back end's own layout
+from moeray.model.linear import pack_linear
+from moeray.model.norm import span_norm
+from moeray.model.paged_attention import PagedAttention, PageTable
 
 
 class Attention:
+    """A layer's self-attention, with its projections."""
+
     def __init__(
-        self, tensors: AttentionTensors, spec: AttentionSpec, epsilon: float, backend: AnyBackend
+        self, tensors: AttentionTensors, attn: PagedAttention, epsilon: float, backend: AnyBackend
     ) -> None:
+        self.attn = attn
         self._backend = backend
-        self._qkv = pack_together(backend, tensors.q_proj, tensors.k_proj, tensors.v_proj)
-        self._norm = None
+        self._qkv_proj = pack_linear(backend, tensors.q_proj, tensors.k_proj, tensors.v_proj)
+        self._o_proj = pack_linear(backend, tensors.o_proj)
+        self._qk_norm = None
         if tensors.q_norm is not None and tensors.k_norm is not None:
-            queries, keys = (spec.heads, spec.kv_heads) if spec.qk_norm == "head" else (1, 1)
-            weights = [tensors.q_norm] * queries + [tensors.k_norm] * keys
-            self._norm = span_norm(backend, weights, epsilon)
+            weights = [tensors.q_norm, tensors.k_norm]
+            if attn.spec.qk_norm == "head":
+                weights = [tensors.q_norm] * attn.spec.heads + [tensors.k_norm] * attn.spec.kv_heads
+            self._qk_norm = span_norm(backend, weights, epsilon)
 
-    def project(self, buffers: Activations, qkv: Tensor) -> None:
-        self._backend.linear(buffers.normed, self._qkv, qkv)
-        if self._norm:
-            self._backend.norm_spans(qkv, self._norm)
-
-    def outputs(self, buffers: Activations, attended: Tensor) -> Tensor:
-        return attended
-
-
-def pack_together(backend: AnyBackend, *weights: Weight) -> Matrix:
-    biases = [weight.bias for weight in weights if weight.bias is not None]
-    matrices = [weight.expand() for weight in weights]
-    matrix = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
-    return backend.pack(matrix, torch.cat(biases) if biases else None)
-
-
-def span_norm(
-    backend: AnyBackend, weights: list[Tensor], epsilon: float, start: int = 0
-) -> SpanNorm:
-    """A norm for each of `weights`, over consecutive columns from `start` on."""
-    widths = [len(weight) for weight in weights]
-    spans = torch.tensor(list(zip(accumulate(widths, initial=start), widths, strict=False)))
-    weight = torch.cat([torch.ones(start), *weights])
-    return SpanNorm(backend.device.copy(spans, torch.int32), backend.device.copy(weight), epsilon)
+    def forward(self, x: Activations, page_table: PageTable) -> None:
+        """From `x.normed` to `x.output`, both [rows, hidden]."""
+        qkv = x.scratch("qkv", self.attn.spec.qkv_width)
+        self._backend.linear(x.normed, self._qkv_proj, qkv)
+        if self._qk_norm:
+            self._backend.norm_spans(qkv, self._qk_norm)
+        attended = self.attn.forward(qkv, page_table, x)  # [rows, heads * v_head_dim]
+        self._backend.linear(attended, self._o_proj, x.output)

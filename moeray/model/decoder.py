@@ -1,116 +1,119 @@
-"""The one decoder. It reads top to bottom: embed, then attend, gate and mix for each layer."""
+"""The one decoder, which runs every family that a `ModelSpec` can describe."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from itertools import zip_longest
+from collections.abc import Mapping
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moeray.kernels.interface import AnyBackend, Indices
-from moeray.model.activations import Activations
-from moeray.model.batch import Batch, cut
+from moeray.checkpoint.layout import read_outer
+from moeray.checkpoint.tensors import Checkpoint
+from moeray.experts.interface import AnyExperts
+from moeray.kernels.interface import AnyBackend, AttentionMetadata, Indices, warm_up_sizes
+from moeray.model.activations import Workspace
+from moeray.model.batch import Batch
+from moeray.model.layer import DecoderLayer, MicroBatch
+from moeray.model.linear import pack_linear
 from moeray.model.moe import MoEBlock
-from moeray.model.overlap import Overlap
-from moeray.model.spec import CacheSize, ModelSpec, RopeSpec
-from moeray.model.weights import Weights
+from moeray.model.norm import RMSNorm
+from moeray.model.paged_attention import cos_sin_table
+from moeray.model.spec import CacheSize, ModelSpec
 
 LOGIT_ROWS = 64
 
 
 class Decoder:
-    """Results are views of its buffers, valid until the next call."""
+    """A model's weights and KV cache on one device, without the routed experts.
+
+    `forward` and `logits` return views of its buffers, which are valid until the next such call.
+    """
 
     def __init__(
         self,
+        checkpoint: Checkpoint,
         spec: ModelSpec,
-        weights: Weights,
-        backend: AnyBackend,
-        mixer: MoEBlock,
         cache: CacheSize,
+        max_rows: int,
+        backend: AnyBackend,
     ) -> None:
-        self.spec = spec
-        self.mixer = mixer
-        self.overlap = Overlap()
-        self._weights = weights
-        self._backend = backend
-        self._workspace = mixer.workspace
-        logits = backend.device.empty(LOGIT_ROWS, spec.vocab_size)
-        self._logits = [logits[:rows] for rows in range(LOGIT_ROWS + 1)]
-        self._caches = [
-            backend.new_kv_cache(layer, cache.pages[layer.window]) for layer in spec.layers
-        ]
+        device, outer = backend.device, read_outer(checkpoint, spec)
         ropes = {layer.rope for layer in spec.layers}
-        tables = {rope: backend.device.copy(_rotations(rope, cache.positions)) for rope in ropes}
-        self._rotations = [tables[layer.rope] for layer in spec.layers]
+        cos_sin = {rope: device.copy(cos_sin_table(rope, cache.positions)) for rope in ropes}
 
-    def run(self, step: Batch) -> tuple[Tensor, Indices]:
-        """What `logits` takes [rows, hidden], and the routing [MoE layers, rows, top_k]."""
-        rows = len(step.tokens)
-        buffers = self._workspace.for_rows(range(rows))
-        tokens, scale = step.tokens, self.spec.embedding_scale
-        self._backend.embed(
-            tokens, self._weights.embedding, scale, buffers.residual, buffers.update
-        )
+        self.embed_tokens = device.copy(outer.embed_tokens, backend.dtype)
+        self.layers = [
+            DecoderLayer(checkpoint, spec, n, cos_sin[each.rope], cache.pages[each.window], backend)
+            for n, each in enumerate(spec.layers)
+        ]
+        self.norm = RMSNorm(outer.norm.float() / spec.logit_divisor, spec, backend)
+        self.lm_head = pack_linear(backend, outer.lm_head)
+
+        self.spec = spec
+        self.cache_size = cache
+        self.workspace = Workspace(spec, device, max_rows)
+        self._max_rows = max_rows
+        self.backend = backend
+        logits = device.empty(LOGIT_ROWS, spec.vocab_size)
+        self._logits = [logits[:rows] for rows in range(LOGIT_ROWS + 1)]
+
+    @property
+    def moe_blocks(self) -> list[MoEBlock]:
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, MoEBlock)]
+
+    def forward(self, batch: Batch, experts: AnyExperts, micro_batches: int = 1) -> Tensor:
+        """From the batch's token ids to its final hidden states [rows, hidden]."""
+        x, scale = self.workspace.for_rows(range(batch.num_rows)), self.spec.embedding_scale
+        self.backend.embed(batch.token_ids, self.embed_tokens, scale, x.residual, x.output)
+        parts = self._split(batch, micro_batches)
         try:
-            with self.overlap.micro_batches(rows) as count:
-                parts = cut(step, count).items()
-                _take_turns(self._layers(n, *part, count > 1) for n, part in enumerate(parts))
+            for layer in self.layers:
+                for part in parts:  # in order, since one may attend to an earlier one's rows
+                    layer.forward(part, experts)
+            for part in parts:
+                part.wait_for_experts()
         finally:
-            self.mixer.experts.settle()
-        self._add_and_norm(self._weights.norm, buffers)
-        return buffers.normed, buffers.routing
+            experts.end_step()
+        self.norm.forward(x)
+        return x.normed
 
     def logits(self, hidden: Tensor) -> NDArray[np.float32]:
-        """From at most LOGIT_ROWS of `run`'s rows, [rows, vocabulary]."""
+        """From at most `LOGIT_ROWS` final hidden states to [rows, vocab_size], on the host."""
         logits = self._logits[len(hidden)]
-        self._backend.linear(hidden, self._weights.head, logits)
-        return self._backend.device.fetch(logits)
+        self.backend.linear(hidden, self.lm_head, logits)
+        return self.backend.device.fetch(logits)
 
-    def release(self, unused: Mapping[int | None, list[range]]) -> None:
-        """Let the memory of each window's `unused` pages go."""
-        for layer, cache in zip(self.spec.layers, self._caches, strict=True):
-            for pages in unused[layer.window]:
-                self._backend.release_pages(cache, pages)
+    def routing(self, rows: range) -> Indices:
+        """A copy of the experts that rows of the last batch chose: [rows, MoE layers, top_k]."""
+        topk_ids = self.workspace.topk_ids[:, rows.start : rows.stop]
+        return topk_ids.cpu().numpy().transpose(1, 0, 2).copy()
 
-    def _layers(self, number: int, rows: range, step: Batch, overlapped: bool) -> Iterator[None]:
-        """Take one micro-batch through every layer, pausing while it is with the experts."""
-        backend, buffers = self._backend, self._workspace.for_rows(rows)
-        shape = (number, rows.start, rows.stop, step.sequences) if step.recurs else None
-        tables = {w: backend.page_table(paging, (number, w)) for w, paging in step.paging.items()}
-        for layer, attention in enumerate(self.spec.layers):
-            first_half = partial(self._first_half, layer, tables[attention.window], buffers)
-            backend.run_captured(shape and (layer, shape), first_half)
-            yield from self.mixer.finish(layer, buffers, overlapped)
+    def release(self, free_pages: Mapping[int | None, list[range]]) -> None:
+        """Give the system the memory of each window's `free_pages`."""
+        for layer in self.layers:
+            for pages in free_pages[layer.window]:
+                self.backend.release_pages(layer.kv_cache, pages)
 
-    def _first_half(self, layer: int, table: object, buffers: Activations) -> None:
-        """All that comes before the hop. None of it waits for the device."""
-        backend, spec, weights = self._backend, self.spec.layers[layer], self._weights.layers[layer]
-        qkv, attended = buffers("qkv", spec.qkv_width), buffers("attended", spec.output_width)
-        self._add_and_norm(weights.attention_norm, buffers)
-        weights.heads.project(buffers, qkv)
-        backend.rope_and_cache(qkv, self._rotations[layer], table, self._caches[layer])
-        backend.attention(qkv, table, self._caches[layer], weights.sinks, attended)
-        backend.linear(weights.heads.outputs(buffers, attended), weights.output, buffers.update)
-        self._add_and_norm(weights.gate_norm, buffers)
-        self.mixer.begin(layer, buffers)
+    def warm_up(self, experts: AnyExperts) -> None:
+        """Compile its kernels and take its memory, before a request has to wait for that."""
+        for rows in warm_up_sizes(self.backend, self._max_rows):
+            # Every row is the first token of a sequence, and they all use one page.
+            zeros = np.zeros(rows, np.int32)
+            metadata = AttentionMetadata(
+                np.arange(rows + 1, dtype=np.int32), zeros, zeros.reshape(-1, 1)
+            )
+            hidden = self.forward(Batch(zeros, dict.fromkeys(self.spec.windows, metadata)), experts)
+            self.logits(hidden[:LOGIT_ROWS])
 
-    def _add_and_norm(self, weight: Tensor, buffers: Activations) -> None:
-        scale, epsilon = self.spec.residual_scale, self.spec.norm_epsilon
-        self._backend.add_rms_norm(
-            buffers.residual, buffers.update, scale, weight, epsilon, buffers.normed
-        )
-
-
-def _take_turns(passes: Iterable[Iterator[None]]) -> None:
-    """None overtakes an earlier one, whose keys and values it may attend to."""
-    for _ in zip_longest(*passes):
-        pass
-
-
-def _rotations(rope: RopeSpec, positions: int) -> Tensor:
-    """[positions, 2, frequencies]. The angles are float32, as they were in training."""
-    angles = torch.outer(torch.arange(positions).float(), torch.tensor(rope.frequencies))
-    return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
+    def _split(self, batch: Batch, count: int) -> list[MicroBatch]:
+        micro_batches = []
+        for index, (rows, part) in enumerate(batch.split(count).items()):
+            page_tables = {
+                window: self.backend.page_table(metadata, (index, window))
+                for window, metadata in part.metadata.items()
+            }
+            shape = index, rows.start, rows.stop, part.num_sequences
+            activations = self.workspace.for_rows(rows)
+            micro_batches.append(
+                MicroBatch(activations, page_tables, shape if part.is_worth_capturing else None)
+            )
+        return micro_batches

@@ -1,67 +1,75 @@
-"""Makes the queries and the one key of latent attention, and expands what it returns.
+"""Multi-head latent attention (MLA), in its absorbed form.
 
-A head's score is q . (K c) for the latent c, which is (q K) . c. So each query takes in its head's
+A head's score is q . (K c) for the latent c, which is (q K) . c. So each query absorbs its head's
 K, and V is applied after the weighted sum of latents. Only c and the rotated key are cached.
+Prefills use this form too, because a second one would round differently.
 """
 
 import torch
-from torch import Tensor
 
 from moeray.checkpoint.layout import MLATensors
 from moeray.kernels.interface import AnyBackend
 from moeray.model.activations import Activations
-from moeray.model.attention import pack_together, span_norm
-from moeray.model.spec import AttentionSpec
+from moeray.model.linear import pack_linear
+from moeray.model.norm import span_norm
+from moeray.model.paged_attention import PagedAttention, PageTable
 
 
 class MLAAttention:
-    def __init__(self, tensors: MLATensors, spec: AttentionSpec, backend: AnyBackend) -> None:
-        latent = spec.latent
-        assert latent
-        rank, plain, rotated = spec.v_head_dim, latent.qk_nope_head_dim, spec.rope.width
-        self._backend = backend
-        self._head_dim = spec.head_dim
-        self._query_width = spec.heads * (plain + rotated)
-        self._output_width = spec.heads * latent.v_head_dim
+    """A layer's latent self-attention, with its projections."""
 
-        self._query = pack_together(backend, tensors.q_b_proj)
-        self._query_down = None
+    def __init__(self, tensors: MLATensors, attn: PagedAttention, backend: AnyBackend) -> None:
+        spec, mla = attn.spec, attn.spec.latent
+        assert mla
+        kv_lora_rank, nope_dim, rope_dim = spec.v_head_dim, mla.qk_nope_head_dim, spec.rope.width
+        self.attn = attn
+        self._backend = backend
+        self._q_lora_rank = mla.q_lora_rank
+        self._query_width = spec.heads * (nope_dim + rope_dim)
+        self._value_width = spec.heads * mla.v_head_dim
+
         if tensors.q_a_proj and tensors.q_a_layernorm is not None:
-            weight, norm = tensors.q_a_proj, tensors.q_a_layernorm
-            normed = span_norm(backend, [norm], latent.epsilon)
-            self._query_down = len(norm), pack_together(backend, weight), normed
+            self._q_a_proj = pack_linear(backend, tensors.q_a_proj)
+            self._q_a_layernorm = span_norm(backend, [tensors.q_a_layernorm], mla.epsilon)
+        self._q_b_proj = pack_linear(backend, tensors.q_b_proj)
 
         # The kernels rotate the first half of a head's first values against the second half.
-        halves = torch.arange(rotated)
-        if latent.interleaved:
+        halves = torch.arange(rope_dim)
+        if mla.interleaved:
             halves = halves.view(-1, 2).T.flatten()
-        order, bias = torch.cat([rank + halves, torch.arange(rank)]), tensors.kv_a_proj.bias
-        self._key = backend.pack(
-            tensors.kv_a_proj.expand()[order], None if bias is None else bias[order]
-        )
-        self._key_norm = span_norm(backend, [tensors.kv_a_layernorm], latent.epsilon, rotated)
+        order = torch.cat([kv_lora_rank + halves, torch.arange(kv_lora_rank)])
+        bias = None if tensors.kv_a_proj.bias is None else tensors.kv_a_proj.bias[order]
+        self._kv_a_proj = backend.pack(tensors.kv_a_proj.expand()[order], bias)
+        self._kv_a_layernorm = span_norm(backend, [tensors.kv_a_layernorm], mla.epsilon, rope_dim)
 
-        expansions = tensors.kv_b_proj.expand().unflatten(0, (spec.heads, -1))
-        absorbing = expansions.new_zeros(spec.heads, spec.head_dim, plain + rotated)
-        absorbing[:, torch.arange(rotated), plain + halves] = 1
-        absorbing[:, rotated:, :plain] = expansions[:, :plain].mT
-        self._absorbing = backend.pack_by_head(absorbing)
-        self._expanding = backend.pack_by_head(expansions[:, plain:])
+        kv_b_proj = tensors.kv_b_proj.expand().unflatten(0, (spec.heads, -1))
+        absorb_k = kv_b_proj.new_zeros(spec.heads, spec.head_dim, nope_dim + rope_dim)
+        absorb_k[:, torch.arange(rope_dim), nope_dim + halves] = 1
+        absorb_k[:, rope_dim:, :nope_dim] = kv_b_proj[:, :nope_dim].mT
+        self._absorb_k = backend.pack_by_head(absorb_k)
+        self._expand_v = backend.pack_by_head(kv_b_proj[:, nope_dim:])
+        self._o_proj = pack_linear(backend, tensors.o_proj)
 
-    def project(self, buffers: Activations, qkv: Tensor) -> None:
-        backend, x = self._backend, buffers.normed
-        key, queries = buffers("key", self._head_dim), buffers("queries", self._query_width)
-        backend.linear(x, self._key, key)
-        backend.norm_spans(key, self._key_norm)
+    def forward(self, x: Activations, page_table: PageTable) -> None:
+        """From `x.normed` to `x.output`, both [rows, hidden]."""
+        backend, spec = self._backend, self.attn.spec
+        qkv = x.scratch("qkv", spec.qkv_width)  # each head's absorbed query, then the one key
+
+        key = x.scratch("key", spec.head_dim)  # the rotated values, then the latent
+        backend.linear(x.normed, self._kv_a_proj, key)
+        backend.norm_spans(key, self._kv_a_layernorm)
         backend.copy_columns(key, qkv)
-        if self._query_down:
-            rank, down, norm = self._query_down
-            backend.linear(x, down, x := buffers("low rank", rank))
-            backend.norm_spans(x, norm)
-        backend.linear(x, self._query, queries)
-        backend.linear_by_head(queries, self._absorbing, qkv)
 
-    def outputs(self, buffers: Activations, attended: Tensor) -> Tensor:
-        expanded = buffers("expanded", self._output_width)
-        self._backend.linear_by_head(attended, self._expanding, expanded)
-        return expanded
+        query_input = x.normed
+        if self._q_lora_rank:
+            query_input = x.scratch("q_lora", self._q_lora_rank)
+            backend.linear(x.normed, self._q_a_proj, query_input)
+            backend.norm_spans(query_input, self._q_a_layernorm)
+        queries = x.scratch("queries", self._query_width)
+        backend.linear(query_input, self._q_b_proj, queries)
+        backend.linear_by_head(queries, self._absorb_k, qkv)
+
+        latents = self.attn.forward(qkv, page_table, x)  # [rows, heads * kv_lora_rank]
+        values = x.scratch("values", self._value_width)
+        backend.linear_by_head(latents, self._expand_v, values)
+        backend.linear(values, self._o_proj, x.output)

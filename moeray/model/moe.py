@@ -1,92 +1,66 @@
-"""What follows attention in a layer: the gate, the hop to the experts, and any local network."""
+"""The mixture-of-experts block: route, dispatch, combine."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from moeray.kernels.interface import AnyBackend, Indices, Rows
-from moeray.model.activations import Activations, Workspace
-from moeray.model.spec import MoESpec
-from moeray.model.weights import MLP, Block
-from moeray.results import LayerOutput
+from moeray.checkpoint.layout import read_moe
+from moeray.checkpoint.tensors import Checkpoint
+from moeray.experts.interface import AnyExperts
+from moeray.kernels.interface import AnyBackend
+from moeray.model.activations import Activations
+from moeray.model.mlp import MLP
+from moeray.model.spec import GateSpec, MoESpec
+
+_ONE_SIGMOID = GateSpec("sigmoid", normalise=False)
 
 
-class Experts(Protocol):
-    """The seam in each layer. `dispatch.Dispatcher` describes it."""
+class Dispatched(NamedTuple):
+    """Rows that are with their experts."""
 
-    def send(self, layer: int, hidden: Rows, choices: Indices) -> Any: ...
-    def receive(self, hop: Any) -> tuple[list[Rows], Indices]: ...
-    def settle(self) -> None: ...
+    handle: object
+    shared_output: Tensor | None
 
 
 class MoEBlock:
-    """It reads `normed` from a step's buffers, and writes `update`."""
+    """A layer's gate and any shared expert. Its routed experts are behind an `Experts`.
+
+    `route`, `dispatch` and `combine` together go from `x.normed` to `x.output`.
+    """
 
     def __init__(
-        self,
-        spec: MoESpec,
-        blocks: Sequence[Block],
-        backend: AnyBackend,
-        experts: Experts,
-        max_rows: int,
+        self, checkpoint: Checkpoint, spec: MoESpec, number: int, backend: AnyBackend
     ) -> None:
-        self.experts = experts
-        self.workspace = Workspace(spec, backend.device, max_rows)
-        self._blocks = blocks
+        """`number` is that of its layer in the model."""
+        tensors = read_moe(checkpoint, spec, number)
+        self.index = spec.moe_layers.index(number)  # among the MoE layers
         self._backend = backend
-        self._pool_layers = {layer: index for index, layer in enumerate(spec.moe_layers)}
+        self._gate = backend.pack_gate(spec.gate, tensors.gate)
+        self._shared_expert = self._shared_expert_gate = None
+        if tensors.shared_expert:
+            self._shared_expert = MLP(tensors.shared_expert, spec.experts.activation, backend)
+        if tensors.shared_expert_gate:
+            self._shared_expert_gate = backend.pack_gate(_ONE_SIGMOID, tensors.shared_expert_gate)
 
-    def begin(self, layer: int, buffers: Activations) -> None:
-        """Gate, or run the whole of a dense layer. Neither waits for the device."""
-        block = self._blocks[layer]
-        if block.gate is not None:
-            self._backend.gate(buffers.normed, block.gate, buffers.experts, buffers.weights)
-        elif block.local:
-            self._feed_forward(block.local, buffers, buffers.update)
+    def route(self, x: Activations) -> None:
+        """Choose each row's experts and their weights, both [rows, top_k]."""
+        self._backend.gate(x.normed, self._gate, x.topk_ids[self.index], x.topk_weights)
 
-    def finish(
-        self, layer: int, buffers: Activations, overlapped: bool = False, routed_only: bool = False
-    ) -> Iterator[None]:
-        """The hop, any shared expert while the actors work, a pause, and the sum of them all."""
-        if (index := self._pool_layers.get(layer)) is None:
-            return
-        backend, block = self._backend, self._blocks[layer]
-        choices = backend.device.fetch(buffers.experts, wait=False)
-        hidden = backend.to_host(buffers.normed)
-        if overlapped:  # a failover needs it after the next micro-batch's export
-            hidden = hidden.copy()
-        routing = buffers.routing[index]
-        routing[...] = choices
-        hop, shared = self.experts.send(index, hidden, routing), None
-        if block.local and not routed_only:
-            shared = buffers("shared", hidden.shape[1])
-            self._feed_forward(block.local, buffers, shared)
-            if block.shared_gate is not None:
-                share = buffers("share", 1)
-                backend.gate(buffers.normed, block.shared_gate, buffers.shared_choice, share)
-                shared.mul_(share)
-        yield
-        backend.combine(*self.experts.receive(hop), buffers.weights, buffers.update)
-        if shared is not None:
-            buffers.update.add_(shared)
+    def dispatch(self, x: Activations, experts: AnyExperts, shared: bool = True) -> Dispatched:
+        """Send the rows to their experts. While those work, run any shared expert here."""
+        handle = experts.dispatch(self.index, x.normed, x.topk_ids[self.index])
+        if not (shared and self._shared_expert):
+            return Dispatched(handle, None)
+        shared_output = x.scratch("shared_output", x.normed.shape[1])
+        self._shared_expert.forward(x, shared_output)
+        if self._shared_expert_gate is not None:
+            weight = x.scratch("shared_weight", 1)
+            self._backend.gate(x.normed, self._shared_expert_gate, x.shared_expert_ids, weight)
+            shared_output.mul_(weight)
+        return Dispatched(handle, shared_output)
 
-    def mix(self, layer: int, hidden: Rows, *routing: Rows) -> LayerOutput:
-        """One layer alone, valid until the next call. Given experts and weights, only those run."""
-        buffers = self.workspace.for_rows(range(len(hidden)))
-        targets = buffers.normed, buffers.experts, buffers.weights
-        for target, given in zip(targets, (hidden, *routing), strict=False):
-            target.copy_(torch.from_numpy(given))
-        if not routing:
-            self.begin(layer, buffers)
-        for _ in self.finish(layer, buffers, routed_only=bool(routing)):
-            pass
-        self.experts.settle()
-        output, weights = (tensor.cpu().numpy() for tensor in (buffers.update, buffers.weights))
-        return LayerOutput(output, buffers.routing[self._pool_layers[layer]], weights)
-
-    def _feed_forward(self, network: MLP, buffers: Activations, out: Tensor) -> None:
-        inner = buffers("inner", network.width)
-        self._backend.linear(buffers.normed, network.gate_up, inner)
-        self._backend.linear(inner, network.down, out)
+    def combine(self, x: Activations, experts: AnyExperts, dispatched: Dispatched) -> None:
+        """Wait for the experts, and add up their outputs."""
+        experts.combine(dispatched.handle, x.topk_weights, x.output)
+        if dispatched.shared_output is not None:
+            x.output.add_(dispatched.shared_output)

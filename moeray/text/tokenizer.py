@@ -11,6 +11,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from moeray.checkpoint.config import read_end_tokens
+from moeray.checkpoint.files import read_json_if_any
 from moeray.errors import InvalidRequest, StartupError
 from moeray.text.chat.escaping import ESCAPE, unescaping_tokenizer
 from moeray.text.chat.template import ChatTemplate
@@ -101,6 +102,22 @@ class Tokenizer:
 
     def _token_text(self, token: int) -> str:
         return self.decode([token], special=True) or f"token_id:{token}"
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """One that names code of its own is accepted only if transformers can read it without."""
+    names_code = read_json_if_any(folder / "tokenizer_config.json").get("auto_map")
+    try:
+        tokenizer = Tokenizer(folder)
+        if tokenizer.hf_tokenizer is not None or not names_code:
+            return tokenizer
+    except StartupError:
+        if not names_code:
+            raise
+    raise StartupError(
+        f"The tokenizer in {folder} needs remote code, as auto_map in tokenizer_config.json says, "
+        "and moeray runs none. It needs a tokenizer.json that transformers can read."
+    )
 
 
 def _tokens_if_over_limit(

@@ -28,7 +28,7 @@ from router_service.service.encoding import encode_delta, encode_tensors, encode
 from router_service.service.request_log import RequestRecord, log_request, request_id
 
 if TYPE_CHECKING:  # the launcher imports this module, and has no use for torch
-    from router_service.router import Admin
+    from router_service.router import Router
 
 _SERVICES = ("", "moeray.v1.InferenceService", "moeray.v1.AdminService")
 _WATCH_SECONDS = 0.25
@@ -63,10 +63,9 @@ class GrpcApi:
     Serve passes the context only to a parameter named `grpc_context`.
     """
 
-    def __init__(self, admin: "Admin") -> None:
-        self.service = admin.service
-        self.admin = admin
-        access = Access(admin.settings)
+    def __init__(self, router: "Router") -> None:
+        self.router = router
+        access = Access(router.settings)
         self._user_call = partial(self._handling, access.check_user)
         self._admin_call = partial(self._handling, access.check_admin)
 
@@ -74,7 +73,7 @@ class GrpcApi:
         self, request: pb.GenerateRequest, grpc_context: GrpcContext
     ) -> pb.GenerateResponse:
         with self._user_call(request, grpc_context) as record:
-            answers = await self.service.complete(request_from_message(request), record)
+            answers = await self.router.generation.complete(request_from_message(request), record)
             return await encode_whole(wire.encode_generations, answers)
 
     async def GenerateStream(
@@ -82,7 +81,7 @@ class GrpcApi:
     ) -> AsyncIterator[pb.GenerateStreamResponse]:
         with self._user_call(request, grpc_context) as record:
             async with aclosing(
-                self.service.generate(request_from_message(request), record)
+                self.router.generation.generate(request_from_message(request), record)
             ) as deltas:
                 async for delta in deltas:
                     encoded = await encode_delta(wire.encode_generation, delta)
@@ -93,7 +92,7 @@ class GrpcApi:
     ) -> pb.TokenizeResponse:
         with self._user_call(request, grpc_context):
             return pb.TokenizeResponse(
-                token_ids=await self.service.tokenize(request_from_message(request))
+                token_ids=await self.router.generation.tokenize(request_from_message(request))
             )
 
     async def Detokenize(
@@ -102,7 +101,7 @@ class GrpcApi:
         with self._user_call(request, grpc_context):
             check_size(values=len(request.token_ids))
             return pb.DetokenizeResponse(
-                text=await self.service.detokenize(list(request.token_ids))
+                text=await self.router.generation.detokenize(list(request.token_ids))
             )
 
     async def Forward(
@@ -110,7 +109,7 @@ class GrpcApi:
     ) -> pb.ForwardResponse:
         with self._user_call(request, grpc_context):
             hidden = wire.decode_tensor(request.hidden_states)
-            layer = await self.service.mix(request.layer, hidden)
+            layer = await self.router.layers.forward(request.layer, hidden)
             return await encode_tensors(wire.encode_layer_output, layer)
 
     async def RunExperts(
@@ -123,32 +122,34 @@ class GrpcApi:
             tensors = map(
                 wire.decode_tensor, (request.hidden_states, request.experts, request.weights)
             )
-            return await encode_tensors(encode, await self.service.mix(request.layer, *tensors))
+            return await encode_tensors(
+                encode, await self.router.layers.forward(request.layer, *tensors)
+            )
 
     async def GetStatus(
         self, request: admin_pb2.GetStatusRequest, grpc_context: GrpcContext
     ) -> admin_pb2.GetStatusResponse:
         with self._admin_call(request, grpc_context):
-            return wire.encode_status(self.admin.status())
+            return wire.encode_status(self.router.admin.status())
 
     async def GetLoad(
         self, request: admin_pb2.GetLoadRequest, grpc_context: GrpcContext
     ) -> admin_pb2.GetLoadResponse:
         with self._admin_call(request, grpc_context):
-            return wire.encode_load(self.admin.load())
+            return wire.encode_load(self.router.admin.load())
 
     async def Scale(
         self, request: admin_pb2.ScaleRequest, grpc_context: GrpcContext
     ) -> admin_pb2.ScaleResponse:
         with self._admin_call(request, grpc_context):
-            await self.admin.scale(request.actors)
+            await self.router.admin.scale(request.actors)
             return admin_pb2.ScaleResponse()
 
     async def Drain(
         self, request: admin_pb2.DrainRequest, grpc_context: GrpcContext
     ) -> admin_pb2.DrainResponse:
         with self._admin_call(request, grpc_context):
-            await self.admin.pool.drain(request.actor)
+            await self.router.admin.drain(request.actor)
             return admin_pb2.DrainResponse()
 
     async def Rebalance(
@@ -156,7 +157,7 @@ class GrpcApi:
     ) -> admin_pb2.RebalanceResponse:
         with self._admin_call(request, grpc_context):
             loads = wire.decode_tensor(request.loads) if request.HasField("loads") else None
-            result = await self.admin.rebalance(loads, request.dry_run)
+            result = await self.router.admin.rebalance(loads, request.dry_run)
             return admin_pb2.RebalanceResponse(**asdict(result))
 
     async def Check(self, request: Any, grpc_context: GrpcContext) -> Any:
@@ -200,13 +201,15 @@ class GrpcApi:
             record.grpc_status = shown.grpc_status.name
             _fail(context, shown)
         finally:
-            log_request(record, self.service.metrics)
+            log_request(record, self.router.request_metrics)
 
     def _health(self, service: str) -> Any:
         if service not in _SERVICES:
             return _HealthResponse(status=_HealthResponse.SERVICE_UNKNOWN)
         return _HealthResponse(
-            status=_HealthResponse.NOT_SERVING if self.admin.problem else _HealthResponse.SERVING
+            status=_HealthResponse.NOT_SERVING
+            if self.router.admin.problem
+            else _HealthResponse.SERVING
         )
 
 

@@ -32,7 +32,7 @@ from router_service.api.openai.responses import (
 )
 from router_service.api.openai.streaming import EventStream, stream_events
 from router_service.api.openai.tokenization import DetokenizeBody, TokenizeBody
-from router_service.router import Admin
+from router_service.router import Router
 from router_service.service.access import Access
 from router_service.service.encoding import encode_whole
 from router_service.service.request_log import CLIENT_LEFT, RequestRecord
@@ -40,17 +40,16 @@ from router_service.service.request_log import CLIENT_LEFT, RequestRecord
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
-def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastAPI:
+def build_http_app(router: Router, list_routers: Callable[[], list[str]]) -> FastAPI:
     """Builds the app with OpenAI's routes, the health check and the metrics.
 
     `list_routers` returns the routers' addresses, or none if this one is reached directly.
     """
 
-    service = admin.service
-    access = Access(admin.settings)
-    max_model_len = admin.plan.cache.positions
-    checkpoint = admin.plan.model.files.name
-    model = admin.settings.served_model_name or checkpoint
+    access = Access(router.settings)
+    max_model_len = router.plan.max_model_len
+    checkpoint = router.plan.model.files.name
+    model = router.settings.served_model_name or checkpoint
     card = {
         "id": model,
         "object": "model",
@@ -68,7 +67,7 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
     for error_type in HTTPException, ClientDisconnect, MoerayError, Exception:
         app.add_exception_handler(error_type, _error_response)
     # The last of these sees a request first.
-    if origins := admin.settings.origins:
+    if origins := router.settings.origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
@@ -77,8 +76,8 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
             allow_private_network=True,
             expose_headers=["x-request-id", "retry-after"],
         )
-    app.add_middleware(RefuseWebPages, admin.settings)
-    app.add_middleware(LogRequests, service.metrics)
+    app.add_middleware(RefuseWebPages, router.settings)
+    app.add_middleware(LogRequests, router.request_metrics)
 
     def check_model(name: str | None) -> None:
         if name not in (None, model, checkpoint):
@@ -86,13 +85,13 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
 
     @app.get("/health")
     async def health() -> Json:
-        if admin.problem:
-            raise Unavailable(admin.problem)
+        if router.admin.problem:
+            raise Unavailable(router.admin.problem)
         return {"status": "ok"}
 
     @guarded.get("/metrics")
     def metrics() -> Response:
-        text = generate_latest(admin.registry) + admin.metrics.by_expert()
+        text = generate_latest(router.registry) + router.pool_metrics.by_expert()
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @guarded.get("/metrics/targets")
@@ -112,13 +111,13 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
     async def new_writer(
         body: CompletionBody | ChatBody, request: GenerationRequest, id: str
     ) -> ResponseWriter:
-        input_processor = service.input_processor
+        input_processor = router.generation.input_processor
         if isinstance(body, ChatBody):
             return ChatWriter(id, model, request, input_processor.grammars, bool(body.stream))
         texts = []
         if body.echo or request.logprobs is not None:
             read = partial(read_prompt_texts, input_processor.tokenizer, request, bool(body.echo))
-            texts = await service.read_again(request, read)
+            texts = await router.generation.read_again(request, read)
         return CompletionWriter(id, model, request, input_processor.tokenizer, texts)
 
     async def respond(body: CompletionBody | ChatBody, record: RequestRecord) -> Response:
@@ -126,13 +125,13 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
         with validating():
             request = body.translate()
         if not body.stream:
-            answers = await service.complete(request, record)
+            answers = await router.generation.complete(request, record)
             writer = await new_writer(body, request, record.id)
             return Response(
                 await encode_whole(writer.whole, answers), media_type="application/json"
             )
         async with AsyncExitStack() as on_error:
-            deltas = service.generate(request, record)
+            deltas = router.generation.generate(request, record)
             on_error.push_async_callback(deltas.aclose)
             # The status line waits for the first delta, so that a refusal gets its own code.
             first = await anext(deltas)
@@ -162,7 +161,7 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
                 prompt = _parse(ChatBody, data).translate()
             else:
                 prompt = GenerationRequest(text=body.prompt)
-        tokens = await service.tokenize(prompt, body.add_special_tokens)
+        tokens = await router.generation.tokenize(prompt, body.add_special_tokens)
         return JSONResponse(
             {"tokens": tokens, "count": len(tokens), "max_model_len": max_model_len}
         )
@@ -170,7 +169,7 @@ def build_http_app(admin: Admin, list_routers: Callable[[], list[str]]) -> FastA
     @guarded.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body = _parse(DetokenizeBody, await _read_body(request))
-        return JSONResponse({"prompt": await service.detokenize(body.tokens)})
+        return JSONResponse({"prompt": await router.generation.detokenize(body.tokens)})
 
     app.include_router(guarded)
     return app

@@ -1,4 +1,4 @@
-"""One actor as a router knows it: its links, its pace, and when it is late."""
+"""What a router knows of each actor from its own hops."""
 
 from dataclasses import dataclass, field
 
@@ -9,13 +9,15 @@ from router_service.metrics.pool import ActorLoad
 _GRACE_SECONDS = 0.5
 _SLOWDOWN = 5  # how many times its usual time a hop may take
 _SLOW_NETWORK = 5e7  # bytes a second
-_MOST_MISSES = 5
+_MAX_MISSES = 5
 _SMOOTHING = 0.05
 _FORGIVENESS = 0.99
 
 
 @dataclass(eq=False)
 class Peer:
+    """One actor as a router knows it: its links, its pace, and its failures."""
+
     info: ActorInfo
     load: ActorLoad
     pace: float  # seconds for a unit of work; a guess until its first hop
@@ -27,26 +29,30 @@ class Peer:
 
     @property
     def is_stuck(self) -> bool:
-        return self.misses >= _MOST_MISSES
+        return self.misses >= _MAX_MISSES
 
-    def allowance(self, work: int, queued_work: int, size: int) -> float:
-        """It doubles with each miss in a row, so that a slow actor can finish in the end."""
+    def timeout(self, work: int, queued_work: int, size: int) -> float:
+        """The seconds for a hop. They double with each miss, so that a slow actor can finish."""
         usual = self.pace * (_SLOWDOWN * work + queued_work) + size / _SLOW_NETWORK
-        return (_GRACE_SECONDS + usual) * 2.0 ** min(self.misses, _MOST_MISSES)
+        return (_GRACE_SECONDS + usual) * 2.0 ** min(self.misses, _MAX_MISSES)
 
-    def answered(self, work: int, busy_seconds: float) -> None:
+    def record_reply(self, work: int, busy_seconds: float) -> None:
         pace = busy_seconds / work
         if self.load.rows and not self.misses:  # one hiccup must not scare the work away
             pace = self.pace + _SMOOTHING * (min(pace, 3 * self.pace) - self.pace)
-        self.pace, self.misses, self.error = pace, 0, None
+        self.pace = pace
+        self.misses = 0
+        self.error = None
 
-    def rested(self, best_pace: float) -> None:
+    def record_idle(self, best_pace: float) -> None:
         """An actor that gets no work cannot show that it has sped up, so it is slowly forgiven."""
         self.pace = max(self.pace * _FORGIVENESS, best_pace * _FORGIVENESS)
 
-    def failed(self, error: LinkError) -> None:
+    def record_failure(self, error: LinkError) -> None:
         """If it is to blame, its links are retired: a frozen actor can wake and write to one."""
-        self.suspect, self.error = True, error
+        self.suspect = True
+        self.error = error
         if not isinstance(error, ResourceError):
             self.idle_links = []
-            self.misses, self.failures = self.misses + 1, self.failures + 1
+            self.misses += 1
+            self.failures += 1

@@ -19,6 +19,8 @@ _GUESSED_RATE = 1e10  # multiplications a second; a slow core's
 
 @dataclass(frozen=True)
 class View:
+    """The routing table at one moment. A dispatch works from one of these, without a lock."""
+
     table: PoolTable
     peers: tuple[Peer, ...]  # one for each actor
     holds: NDArray[np.bool_]  # [layers, peers, experts], without the suspects
@@ -26,6 +28,8 @@ class View:
 
 
 class RoutingTable:
+    """The supervisor's latest placement, without the actors that this router has seen fail."""
+
     def __init__(
         self, table: PoolTable, experts: ExpertSpec, metrics: PoolMetrics, timeout: float
     ) -> None:
@@ -37,7 +41,7 @@ class RoutingTable:
         self._changed = threading.Condition()
         self._peers: dict[int, Peer] = {}
         self._stalled_since: float | None = None  # while experts are missing: the last progress
-        self.adopt(table)
+        self.update(table)
 
     @property
     def problem(self) -> str | None:
@@ -50,13 +54,14 @@ class RoutingTable:
             return f"Some experts have had no actor for over {self.timeout:g} s, with no progress."
         return None
 
-    def adopt(self, table: PoolTable) -> None:
+    def update(self, table: PoolTable) -> None:
         with self._changed:
             loads = self._metrics.keep_actors([actor.id for actor in table.actors])
             known, self._peers = self._peers, {}
             for actor in table.actors:
                 peer = known.get(actor.id) or Peer(actor, loads[actor.id], self._guessed_pace)
-                peer.info, self._peers[actor.id] = actor, peer
+                peer.info = actor
+                self._peers[actor.id] = peer
             if known:
                 self._forgive_outdated_hops(table)
             self._refresh(table)
@@ -68,12 +73,12 @@ class RoutingTable:
                 self._stalled_since = time.monotonic()
             self.repair_progress = count
 
-    def suspect(self, peer: Peer, error: LinkError) -> None:
+    def mark_failed(self, peer: Peer, error: LinkError) -> None:
         with self._changed:
-            peer.failed(error)
+            peer.record_failure(error)
             self._refresh(self.view.table)
 
-    def clear(self, peer: Peer) -> None:
+    def mark_answering(self, peer: Peer) -> None:
         with self._changed:
             peer.suspect = False
             self._refresh(self.view.table)
@@ -100,7 +105,10 @@ class RoutingTable:
         holds = table.placement.transpose(1, 0, 2).copy()
         holds[:, [peer.suspect for peer in peers]] = False
         whole: list[bool] = np.all(holds.any(axis=1), axis=1).tolist()
-        self._stalled_since = None if all(whole) else self._stalled_since or time.monotonic()
+        if all(whole):
+            self._stalled_since = None
+        elif self._stalled_since is None:
+            self._stalled_since = time.monotonic()
         self.view = View(table, peers, holds, whole)
-        self._metrics.show(table, holds.sum(axis=1))
+        self._metrics.set_table(table, holds.sum(axis=1))
         self._changed.notify_all()

@@ -20,13 +20,15 @@ from router_service.planning.plan import Plan
 from router_service.settings import Settings
 
 
-class Router(GrpcApi):
+class RouterDeployment(GrpcApi):
+    """The Serve replica around a `Router`."""
+
     def __init__(self, plan: Plan, settings: Settings) -> None:
         os.environ["NUMBA_NUM_THREADS"] = str(usable_cores())
         from moeray.kernels.choose import cpu_backend, gpu_backend
         from router_service.api.connections import Connection, grpc_server_options
-        from router_service.assembly import assemble
         from router_service.launch.pool_client import PoolClient
+        from router_service.router import Router
 
         if plan.router_on_gpu:
             backend = gpu_backend(plan.model.precision, settings.cuda_graphs)
@@ -36,18 +38,19 @@ class Router(GrpcApi):
         self._checkpoint = open_checkpoint(plan.model)
         self._checkpoint.fetch()
         with keeping_on_this_node(plan.model, plan.pool.namespace):
-            super().__init__(assemble(plan, settings, backend, pool, self._checkpoint))
-        self._awaits_checkpoint = self.service.admission.problem is not None
+            super().__init__(Router(plan, settings, backend, pool, self._checkpoint))
+        self._awaits_checkpoint = self.router.admission.problem is not None
         logging.getLogger("ray.serve").addFilter(is_worth_logging)
         configure_ingress(Connection, grpc_server_options())
-        self._following = asyncio.create_task(pool.follow(self.admin))
+        self._following = asyncio.create_task(pool.follow(self.router))
 
     async def wind_down(self, timeout: float) -> None:
-        await self.service.admission.close(timeout)
+        await self.router.admission.close(timeout)
 
     def check_health(self) -> None:
         """Serve replaces a replica whose check raises."""
-        if not self.service.engine.is_running or self._following.done():
+        thread = self.router.thread
+        if (thread and not thread.is_running) or self._following.done():
             raise RuntimeError("The engine's thread, or the task that follows the pool, has ended.")
         if self._awaits_checkpoint and not self._checkpoint.pin():
             raise RuntimeError("The checkpoint's files are back, for a new router to load.")
@@ -55,7 +58,7 @@ class Router(GrpcApi):
     def __serve_build_asgi_app__(self) -> Any:
         from router_service.api.http_api import build_http_app
 
-        return build_http_app(self.admin, replica_http_addresses)
+        return build_http_app(self.router, replica_http_addresses)
 
 
 def router_place(on_head: bool, on_gpu: bool) -> dict[str, Any]:
@@ -70,7 +73,8 @@ def build_application(
 ) -> serve.Application:
     place = router_place(on_head, plan.router_on_gpu)
     deployment = serve.deployment(
-        serve.ingress()(Router),
+        serve.ingress()(RouterDeployment),
+        name="Router",
         num_replicas=plan.pool.routers,
         max_replicas_per_node=1,
         ray_actor_options=place | {"runtime_env": {"env_vars": variables}},

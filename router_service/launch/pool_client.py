@@ -23,7 +23,7 @@ from expert_actors.table import ActorInfo, PoolTable
 from moeray.kernels.interface import AnyBackend
 from moeray.results import Rebalance
 from router_service.planning.plan import Plan
-from router_service.router import Admin
+from router_service.router import Router
 from router_service.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,10 @@ _RETRY_SECONDS = 0.1
 
 
 class PoolClient:
-    """Create it on the event loop. Calls to a supervisor that is restarting wait for it."""
+    """Implements `Pool` with Ray. Create it on the event loop.
+
+    Calls to a supervisor that is restarting wait for it.
+    """
 
     def __init__(self, plan: Plan, settings: Settings, backend: AnyBackend) -> None:
         self.address: str = ray.util.get_node_ip_address()
@@ -49,20 +52,19 @@ class PoolClient:
         )
 
     def first_table(self) -> PoolTable:
-        """Blocks until the pool serves."""
         ray.get(self._noted)
         table: PoolTable | None = None
         while table is None:
             table = ray.get(self._supervisor.poll.remote(self._name, 0, None, {})).table
         return table
 
-    async def follow(self, admin: Admin) -> None:
+    async def follow(self, router: Router) -> None:
         """Take each new table, and report the load. Without a supervisor the last table serves."""
         is_answered = True
         while True:
-            view = admin.routing_table.view
+            view = router.routing_table.view
             stuck = {peer.info.id: str(peer.error) for peer in view.peers if peer.is_stuck}
-            ours = self._name, view.table.version, admin.report(), stuck
+            ours = self._name, view.table.version, router.admin.report(), stuck
             try:
                 reply = await self._supervisor.poll.remote(*ours)
             except (RayError, OSError) as error:
@@ -74,10 +76,11 @@ class PoolClient:
                     self._supervisor = await asyncio.to_thread(find_supervisor, self._plan.pool)
             else:
                 is_answered = True
-                admin.metrics.imbalance, self.other_routers = reply.imbalance, reply.other_routers
-                admin.routing_table.note_repair_progress(reply.repair_progress)
+                router.pool_metrics.imbalance = reply.imbalance
+                self.other_routers = reply.other_routers
+                router.routing_table.note_repair_progress(reply.repair_progress)
                 if reply.table:
-                    admin.routing_table.adopt(reply.table)
+                    router.routing_table.update(reply.table)
 
     def shares_cores(self, actor: ActorInfo) -> bool:
         on_gpu = self._plan.router_on_gpu or actor.gpu_memory

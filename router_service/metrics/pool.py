@@ -16,6 +16,8 @@ from router_service.metrics.registry import PREFIX, Registry
 
 @dataclass
 class ActorLoad:
+    """The work that one actor has done for this router."""
+
     round_trips: Histogram
     rows: int = 0
     busy_seconds: float = 0.0
@@ -27,6 +29,8 @@ class ActorLoad:
 
 
 class PoolMetrics(Collector):
+    """The load of each expert and each actor, and the state of the pool."""
+
     def __init__(self, registry: Registry, layers: Sequence[int], experts: int) -> None:
         self._labels = [f'{{expert="{e}",layer="{n}"}}' for n in layers for e in range(experts)]
         self.expert_tokens = np.zeros((len(layers), experts), np.int64)
@@ -48,7 +52,7 @@ class PoolMetrics(Collector):
         }
         return self.actors
 
-    def show(self, table: PoolTable, replicas: NDArray[np.int64]) -> None:
+    def set_table(self, table: PoolTable, replicas: NDArray[np.int64]) -> None:
         self._pool = table, replicas
 
     def by_expert(self) -> bytes:

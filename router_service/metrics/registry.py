@@ -8,6 +8,8 @@ PREFIX = "moeray_"
 
 
 class Registry(CollectorRegistry):
+    """One router's metrics."""
+
     def counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(PREFIX + name, text, labels, registry=self)
 
@@ -17,5 +19,5 @@ class Registry(CollectorRegistry):
 
     def histogram(self, name: str, text: str, powers: range, *labels: str) -> Histogram:
         """It has three buckets for each of the `powers` of ten."""
-        buckets = [float(f"{step}e{power}") for power in powers for step in (1, 2.5, 5)]
+        buckets = [float(f"{digit}e{power}") for power in powers for digit in (1, 2.5, 5)]
         return Histogram(PREFIX + name, text, labels, registry=self, buckets=buckets)

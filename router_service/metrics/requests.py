@@ -7,6 +7,8 @@ _USUAL_ERRORS = 400, 401, 403, 404, 409, 429, 499, 500, 503, 504
 
 
 class RequestMetrics:
+    """The counters and histograms of tokens, latencies and errors."""
+
     def __init__(self, registry: Registry) -> None:
         counter, histogram = registry.counter, registry.histogram
         self.prompt_total = self.generation_total = 0  # a Counter cannot be read back
@@ -18,23 +20,27 @@ class RequestMetrics:
         self._inter_token = histogram("inter_token_latency_seconds", "Later waits.", range(-3, 2))
         self._end_to_end = histogram("e2e_request_latency_seconds", "Whole answers.", range(-1, 4))
         self._errors = counter("request_errors", "Requests that were refused or failed.", "status")
+        self._refusals = counter("requests_refused", "Requests refused because the queue was full.")
         for status in _USUAL_ERRORS:  # a rate misses the first count of a new series
             self._errors.labels(status)
         for reason in "stop", "length", "tool_calls":
             self._successes.labels(reason)
 
+    def record_refusal(self) -> None:
+        self._refusals.inc()
+
     def record_error(self, status: int) -> None:
         self._errors.labels(int(status)).inc()
 
-    def record_piece(self, piece: Generation, first: bool, waited: float, elapsed: float) -> None:
-        """Count a piece that came `waited` seconds after the last, `elapsed` into its request."""
+    def record_delta(self, delta: Generation, first: bool, waited: float, elapsed: float) -> None:
+        """Count a delta that came `waited` seconds after the last, `elapsed` into its request."""
         (self._first_token if first else self._inter_token).observe(waited)
-        self._generation_tokens.inc(len(piece.token_ids))
-        self.generation_total += len(piece.token_ids)
+        self._generation_tokens.inc(len(delta.token_ids))
+        self.generation_total += len(delta.token_ids)
         if first:
-            self.prompt_total += piece.prompt_tokens
-            self._prompt_tokens.inc(piece.prompt_tokens)
-            self._cached_tokens.inc(piece.cached_tokens)
-        if piece.finish_reason:
-            self._successes.labels(piece.finish_reason).inc()
+            self.prompt_total += delta.prompt_tokens
+            self._prompt_tokens.inc(delta.prompt_tokens)
+            self._cached_tokens.inc(delta.cached_tokens)
+        if delta.finish_reason:
+            self._successes.labels(delta.finish_reason).inc()
             self._end_to_end.observe(elapsed)

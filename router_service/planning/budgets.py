@@ -3,8 +3,9 @@
 from expert_actors.pool.capacity import gpu_budget
 from expert_actors.table import PoolSettings
 from moeray.checkpoint.served_model import ServedModel
+from moeray.engine.cache.sizing import host_cache_budget
 from moeray.errors import StartupError
-from moeray.machine import GIB, PROCESS_BYTES, available_memory, require_memory
+from moeray.machine import GIB, PROCESS_BYTES, require_memory
 from router_service.settings import Settings
 
 _RAY_BYTES = 3 * GIB // 4
@@ -23,12 +24,7 @@ def cache_on_host(model: ServedModel, settings: Settings, pool: PoolSettings) ->
     if settings.ray_address is None:
         copies = 1 if settings.share_experts else settings.expert_replicas
         needed += copies * model.pool_bytes + pool.expert_actors * PROCESS_BYTES + _RAY_BYTES
-    require_memory(needed, f"{model.files.name} in {model.precision.dtype}")
-    if settings.kv_cache_gib is None:
-        return (available_memory() - needed) // 2
-    budget = int(settings.kv_cache_gib * GIB)
-    require_memory(needed + budget, f"the model and a KV cache of {settings.kv_cache_gib:g} GiB")
-    return budget
+    return host_cache_budget(needed, f"{model.files.name} in {model.precision.dtype}", settings)
 
 
 def gpu_allowance(settings: Settings, free: int, total: int) -> int:

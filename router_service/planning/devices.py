@@ -7,7 +7,7 @@ from moeray.engine.cache.sizing import cache_bytes, size_cache
 from moeray.errors import StartupError
 from moeray.kernels.choose import gpu_memory, why_no_gpu
 from moeray.machine import GIB
-from moeray.model.spec import CacheSize
+from moeray.model.spec import CacheSize, ModelSpec
 from router_service.planning.budgets import cache_on_gpu, cache_on_host, gpu_allowance
 from router_service.planning.plan import Devices, Plan
 from router_service.settings import Settings
@@ -60,16 +60,13 @@ def _router_on_gpu(model: ServedModel, settings: Settings, devices: Devices) -> 
         pool = replace(pool, gpu_memory_gib=allowance / GIB)
     budget = cache_on_gpu(model, settings, devices.gpus, allowance, pool.routers)
     cache = _size_cache(model, settings, budget)
-    taken = model.router_bytes + cache_bytes(model.spec, model.precision.itemsize, cache.pages)
+    taken = model.router_bytes
+    if cache and isinstance(model.spec, ModelSpec):
+        taken += cache_bytes(model.spec, model.precision.itemsize, cache.pages)
     return Plan(model, cache, replace(pool, router_gpu_bytes=taken))
 
 
-def _size_cache(model: ServedModel, settings: Settings, budget: int) -> CacheSize:
-    return size_cache(
-        model.spec,
-        model.precision.itemsize,
-        budget,
-        settings.max_model_len,
-        settings.max_running,
-        settings.step_tokens,
-    )
+def _size_cache(model: ServedModel, settings: Settings, budget: int) -> CacheSize | None:
+    if not isinstance(model.spec, ModelSpec):
+        return None
+    return size_cache(model.spec, model.precision.itemsize, budget, settings)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from moeray.model.spec import ModelSpec
-from router_service.planning.model import check_model, describe_model
+from moeray.preflight import check_model, describe_model
 from router_service.settings import Settings
 
 _WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth", ".gguf"
@@ -11,6 +11,8 @@ _WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth", ".gguf"
 
 @dataclass(frozen=True)
 class Needs:
+    """The sizes that `moeray inspect` reports."""
+
     tensors_checked: bool
     layers: int
     moe_layers: int

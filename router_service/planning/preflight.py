@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from moeray.checkpoint.layout import verify
 from moeray.checkpoint.tensors import Checkpoint
+from moeray.preflight import check_model, describe_model, fix_version
 from router_service.planning.devices import fit_to_devices
-from router_service.planning.model import check_model, describe_model, fix_version
 from router_service.planning.plan import Devices, Plan
 from router_service.settings import Settings
 

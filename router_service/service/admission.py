@@ -12,32 +12,36 @@ _LAST_WRITE_SECONDS = 2.0  # a request leaves just before its last bytes are wri
 
 
 class Admission:
-    """The places in the queue. Each answer takes one. Lives on the event loop."""
+    """The router's admission control. Each answer takes one place. It lives on the event loop."""
 
-    def __init__(self, most_requests: int, on_overload: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, max_requests: int, on_overload: Callable[[], None] = lambda: None) -> None:
         self.problem: str | None = None  # why nothing more is let in
-        self._most_requests = most_requests
+        self._max_requests = max_requests
         self._on_overload = on_overload
         self._requests = self._answers = self._bytes = 0
 
     @contextmanager
     def admit(self, answers: int = 1) -> Iterator[None]:
-        """For a single answer the others count once each, so a large `n` cannot keep it out."""
+        """Hold places during the block.
+
+        Against a request for one answer, each other request counts once. So a few requests with a
+        large `n` cannot keep it out.
+        """
         if self.problem:
             raise Unavailable(self.problem)
-        if answers > self._most_requests:
-            raise InvalidRequest(
-                f"This server takes at most {self._most_requests} answers at once."
-            )
+        if answers > self._max_requests:
+            raise InvalidRequest(f"This server takes at most {self._max_requests} answers at once.")
         taken = self._requests if answers == 1 else self._answers
-        if taken + answers > self._most_requests:
+        if taken + answers > self._max_requests:
             self._on_overload()
             raise Overloaded(f"The queue is full, with {taken} requests. Try again later.")
-        self._requests, self._answers = self._requests + 1, self._answers + answers
+        self._requests += 1
+        self._answers += answers
         try:
             yield
         finally:
-            self._requests, self._answers = self._requests - 1, self._answers - answers
+            self._requests -= 1
+            self._answers -= answers
 
     @contextmanager
     def holding(self, size: int) -> Iterator[None]:
@@ -56,7 +60,8 @@ class Admission:
 
     async def close(self, timeout: float) -> None:
         """Let no more in, and wait for those that are."""
-        self.problem, deadline = "The server is shutting down.", time.monotonic() + timeout
+        self.problem = "The server is shutting down."
+        deadline = time.monotonic() + timeout
         had_work = self._requests > 0
         while self._requests and time.monotonic() < deadline:
             await asyncio.sleep(0.02)

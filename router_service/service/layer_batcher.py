@@ -1,84 +1,99 @@
-"""Runs requests for single layers. Those that arrive while one runs go together in the next hop."""
+"""Batches requests for single layers: those that arrive during one hop go together in the next."""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 
+from moeray.engine.device_thread import DeviceThread
 from moeray.errors import InvalidRequest, MoerayError
+from moeray.experts.interface import AnyExperts
 from moeray.kernels.interface import Rows
-from moeray.model.moe import MoEBlock
+from moeray.model.moe_layers import MoELayers
 from moeray.results import LayerOutput
-
-Schedule = Callable[[Callable[[], list[LayerOutput]]], Future[list[LayerOutput]]]
 
 
 @dataclass(eq=False)
-class _Piece:
+class _Part:
+    """At most a step's worth of one request's rows."""
+
     layer: int
-    arrays: list[Rows]  # the hidden states, and any experts and weights
-    outcome: asyncio.Future[LayerOutput]
+    arrays: list[Rows]  # the hidden states, and any expert ids and weights
+    result: asyncio.Future[LayerOutput]
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.arrays[0])
+
+    def can_join(self, other: "_Part") -> bool:
+        return self.layer == other.layer and len(self.arrays) == len(other.arrays)
 
 
-class Mixing:
-    """Lives on the event loop. `schedule` runs work on the one thread that may use the mixer."""
+class LayerBatcher:
+    """The queue in front of `MoELayers`. It lives on the event loop."""
 
-    def __init__(self, mixer: MoEBlock, schedule: Schedule, step_tokens: int) -> None:
-        self._mixer = mixer
-        self._schedule = schedule
-        self._step_tokens = step_tokens
-        self._waiting: deque[_Piece] = deque()
-        self._runner: asyncio.Task[None] | None = None
+    def __init__(
+        self, layers: MoELayers, experts: AnyExperts, thread: DeviceThread, max_rows: int
+    ) -> None:
+        self._layers = layers
+        self._experts = experts
+        self.thread = thread
+        self._max_rows = max_rows
+        self._waiting: deque[_Part] = deque()
+        self._task: asyncio.Task[None] | None = None
 
-    async def mix(self, layer: int, *arrays: Rows) -> LayerOutput:
-        """See `Mixer.mix`. A large request goes a step's worth at a time, so others get a turn."""
+    async def forward(self, layer: int, *arrays: Rows) -> LayerOutput:
+        """See `MoELayers.forward`. A large request goes in parts, so that others get a turn."""
         outputs = []
-        for start in range(0, len(arrays[0]), self._step_tokens):
-            rows = [array[start : start + self._step_tokens] for array in arrays]
-            self._waiting.append(piece := _Piece(layer, rows, asyncio.Future()))
-            if not self._runner or self._runner.done():
-                self._runner = asyncio.create_task(self._run())
-            outputs.append(await piece.outcome)
+        for start in range(0, len(arrays[0]), self._max_rows):
+            rows = [array[start : start + self._max_rows] for array in arrays]
+            part = _Part(layer, rows, asyncio.Future())
+            self._waiting.append(part)
+            if not self._task or self._task.done():
+                self._task = asyncio.create_task(self._run())
+            outputs.append(await part.result)
             if not np.isfinite(outputs[-1].output).all():
                 raise InvalidRequest("The layer's output is not finite: its input is too large.")
         return LayerOutput(
-            *map(np.concatenate, zip(*(vars(o).values() for o in outputs), strict=True))
+            output=np.concatenate([each.output for each in outputs]),
+            experts=np.concatenate([each.experts for each in outputs]),
+            weights=np.concatenate([each.weights for each in outputs]),
         )
 
     async def _run(self) -> None:
-        while batch := self._take():
+        while batch := self._next_batch():
             try:
-                outputs = await asyncio.wrap_future(self._schedule(partial(self._mix, batch)))
-                for piece, output in zip(batch, outputs, strict=True):
-                    if not piece.outcome.cancelled():
-                        piece.outcome.set_result(output)
+                outputs = await asyncio.wrap_future(self.thread.call(partial(self._execute, batch)))
+                for part, output in zip(batch, outputs, strict=True):
+                    if not part.result.cancelled():
+                        part.result.set_result(output)
             except MoerayError as error:
-                for piece in batch:
-                    if not piece.outcome.cancelled():
-                        piece.outcome.set_exception(error)
+                for part in batch:
+                    if not part.result.cancelled():
+                        part.result.set_exception(error)
 
-    def _take(self) -> list[_Piece]:
-        """The oldest piece, and any like it that fit in the step."""
-        batch: list[_Piece] = []
-        waiting, self._waiting, room = self._waiting, deque(), self._step_tokens
-        for piece in (piece for piece in waiting if not piece.outcome.cancelled()):
-            first = batch[0] if batch else piece
-            alike = (piece.layer, len(piece.arrays)) == (first.layer, len(first.arrays))
-            if alike and len(piece.arrays[0]) <= room:
-                batch.append(piece)
-                room -= len(piece.arrays[0])
+    def _next_batch(self) -> list[_Part]:
+        """The oldest part, and any others that can join it and fit."""
+        wanted = [part for part in self._waiting if not part.result.cancelled()]
+        self._waiting.clear()
+        batch, room = [], self._max_rows
+        for part in wanted:
+            if part.can_join(wanted[0]) and part.num_rows <= room:
+                batch.append(part)
+                room -= part.num_rows
             else:
-                self._waiting.append(piece)
+                self._waiting.append(part)
         return batch
 
-    def _mix(self, batch: list[_Piece]) -> list[LayerOutput]:
-        arrays = map(np.concatenate, zip(*(piece.arrays for piece in batch), strict=True))
-        whole = self._mixer.mix(batch[0].layer, *arrays)
-        cuts = list(accumulate(len(piece.arrays[0]) for piece in batch[:-1]))
-        parts = (np.split(array.copy(), cuts) for array in vars(whole).values())
-        return [LayerOutput(*own) for own in zip(*parts, strict=True)]
+    def _execute(self, batch: list[_Part]) -> list[LayerOutput]:
+        arrays = map(np.concatenate, zip(*(part.arrays for part in batch), strict=True))
+        whole = self._layers.forward(self._experts, batch[0].layer, *arrays)
+        outputs, start = [], 0
+        for part in batch:
+            rows = slice(start, start + part.num_rows)
+            own = whole.output[rows].copy(), whole.experts[rows].copy(), whole.weights[rows].copy()
+            outputs.append(LayerOutput(*own))
+            start = rows.stop
+        return outputs

@@ -1,5 +1,7 @@
-"""Checks the tensors of a request for one layer."""
+"""What the router does for Forward and RunExperts, the requests for a single layer."""
 
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,11 +9,37 @@ from numpy.typing import DTypeLike, NDArray
 
 from moeray.errors import InvalidRequest
 from moeray.model.spec import MoESpec
+from moeray.results import LayerOutput
+from router_service.service.admission import Admission
+from router_service.service.layer_batcher import LayerBatcher
+from router_service.service.workers import WorkerThreads
+
+_QUICK_VALUES = 1 << 18  # fewer are checked sooner than a thread could be woken for them
 
 
-def check_layer_request(
-    spec: MoESpec, layer: int, hidden: NDArray[Any], *routing: NDArray[Any]
-) -> None:
+@dataclass(frozen=True)
+class LayerService:
+    """Admits and checks requests for one MoE layer. It lives on the event loop."""
+
+    spec: MoESpec
+    batcher: LayerBatcher
+    admission: Admission
+    workers: WorkerThreads
+
+    async def forward(
+        self, layer: int, hidden: NDArray[Any], *routing: NDArray[Any]
+    ) -> LayerOutput:
+        """Send `hidden` through the layer's gate and experts, or through the experts given."""
+        with self.admission.admit(), self.admission.holding(hidden.nbytes):
+            check = partial(_check_request, self.spec, layer, hidden, *routing)
+            if hidden.size > _QUICK_VALUES:
+                await self.workers.run(check)
+            else:
+                check()
+            return await self.batcher.forward(layer, hidden, *routing)
+
+
+def _check_request(spec: MoESpec, layer: int, hidden: NDArray[Any], *routing: NDArray[Any]) -> None:
     last = spec.num_layers - 1
     if not 0 <= layer <= last:
         raise InvalidRequest(f"Layer {layer} is out of range: layers go from 0 to {last}.")
@@ -19,7 +47,8 @@ def check_layer_request(
         raise InvalidRequest(f"Layer {layer} is dense: it has no experts.")
     _check("hidden_states", hidden, np.float32, None, spec.hidden)
     if routing:
-        (experts, weights), count = routing, spec.experts.count
+        experts, weights = routing
+        count = spec.experts.count
         _check("experts", experts, np.int32, len(hidden), spec.experts.top_k)
         _check("weights", weights, np.float32, len(hidden), spec.experts.top_k)
         if len(wrong := experts[(experts < 0) | (experts >= count)]):

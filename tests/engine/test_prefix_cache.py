@@ -13,7 +13,7 @@ OPTIONS = {"max_tokens": 8, "logprobs": 2, "ignore_eos": True}
 
 
 def rows_run(server):
-    return server.admin.metrics.expert_tokens[0].sum() // 3
+    return server.router.pool_metrics.expert_tokens[0].sum() // 3
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "mimo_v2_flash", "mixtral", "deepseek_v3"])
@@ -23,7 +23,7 @@ def test_it_skips_the_prefix_and_keeps_the_bits(checkpoints, family):
         cold = [server.generate(token_ids=prompt, **OPTIONS) for prompt in prompts]
     with local_server(checkpoints(family)[0], step_tokens=100) as server:
         warm = [server.generate(token_ids=prompt, **OPTIONS) for prompt in prompts]
-        assert server.service.engine.scheduler.pages.usage == 0
+        assert server.scheduler.pages.usage == 0
     assert list(map(bits, warm)) == list(map(bits, cold))
     assert [answer.cached_tokens for answer in cold] == [0] * 5
     assert [answer.cached_tokens for answer in warm] == [0, 256, 192, 128, 0]
@@ -69,9 +69,9 @@ def test_it_keeps_no_more_than_it_may_and_loses_the_oldest(folder):
 
 
 def test_an_idle_server_gives_back_its_blank_pages_and_keeps_the_others(folder, monkeypatch):
-    monkeypatch.setattr("moeray.engine.engine.IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("moeray.engine.device_thread.IDLE_SECONDS", 0.01)
     with local_server(folder) as server:
-        keys = server.service.engine.decoder._caches[0].keys
+        keys = server.engine.core.runner.decoder.layers[0].kv_cache.keys
         first = server.generate(token_ids=TEXT, **OPTIONS)
         server.generate_many(token_ids=[5], n=9, **OPTIONS)
         wait_until(lambda: not keys[5:].any())

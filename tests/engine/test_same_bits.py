@@ -24,11 +24,11 @@ def test_among_15_others_on_any_number_of_actors(folder, backend, alone, actors,
     with local_server(folder, backend, expert_actors=actors, step_tokens=step_tokens) as server:
         assert [bits(answer) for answer in server.generate_all(REQUESTS)] == alone
         tokens = sum(len(r["token_ids"]) + r["max_tokens"] - 1 for r in REQUESTS)
-        assert server.admin.metrics.expert_tokens.sum() == tokens * 3 * 2
+        assert server.router.pool_metrics.expert_tokens.sum() == tokens * 3 * 2
 
 
 def test_after_preemption(folder, backend, alone):
     with local_server(folder, backend, pages=6, step_tokens=48) as server:
         assert [bits(answer) for answer in server.generate_all(REQUESTS)] == alone
         assert server.metric("num_preemptions_total") > 0
-        assert server.service.engine.scheduler.pages.usage == 0
+        assert server.scheduler.pages.usage == 0

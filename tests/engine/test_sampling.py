@@ -10,7 +10,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from moeray.engine.sampling.sampler import Sampler, score
+from moeray.engine.sampling.sampler import Sampler
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
 
@@ -57,7 +57,7 @@ def test_ties_go_to_the_lowest_id(sampler):
 
 
 def test_the_best_alternative_equals_the_greedy_tokens_logprob():
-    best = score(LOGITS, int(LOGITS.argmax()), top=50)
+    best = Sampler().score(LOGITS, int(LOGITS.argmax()), top=50)
     assert best.top[0] == (LOGITS.argmax(), best.logprob)
     assert sum(np.exp(logprob) for _, logprob in best.top) == pytest.approx(1)
 

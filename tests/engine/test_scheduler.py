@@ -5,28 +5,45 @@ from hypothesis import strategies as st
 from moeray.checkpoint.config import read_spec
 from moeray.engine.cache.pages import PageAllocator
 from moeray.engine.cache.sizing import size_cache
+from moeray.engine.chunk import ChunkOutput
+from moeray.engine.core import EngineCore
 from moeray.engine.sampling.sampler import Sampler
 from moeray.engine.scheduler import Scheduler
 from moeray.engine.sequence import Sequence
 from moeray.errors import StartupError
+from moeray.settings import EngineSettings
 from tests.support.specs import published_spec
 
 
 def sequence(prompt, max_tokens, fork=0, request=None):
     """Those of one `fork` have the same tokens, and others only the first 70."""
     tokens = ([1] * 70 + [fork] * prompt)[:prompt]
-    return Sequence(tokens, max_tokens, Sampler(), print, request=request or object())
+    return Sequence(tokens, max_tokens, Sampler(), ignore, request_id=request or object())
+
+
+class Ones:
+    """A model runner with no model, whose every token is 1."""
+
+    def execute(self, chunks):
+        self.chunks = chunks
+        return [ChunkOutput([(1, None)] if chunk.sampled_positions else []) for chunk in chunks]
 
 
 def step(scheduler):
-    """Do to the sequences what the engine would."""
-    chunks = scheduler.schedule()
-    for chunk in chunks:
-        chunk.sequence.num_seen_tokens = max(chunk.sequence.num_seen_tokens, chunk.end)
-        if chunk.end == len(chunk.sequence.tokens) and chunk.sequence.max_tokens:
-            chunk.sequence.tokens.append(1)
-        scheduler.complete(chunk)
-    return chunks
+    core = EngineCore(scheduler, Ones())
+    core.step()
+    return core.runner.chunks
+
+
+def ignore(output):
+    pass
+
+
+def sized(spec, budget, max_model_len, max_running, step_tokens):
+    settings = EngineSettings(
+        max_model_len=max_model_len, max_running=max_running, step_tokens=step_tokens
+    )
+    return size_cache(spec, 2, budget, settings)
 
 
 @pytest.mark.slow
@@ -62,20 +79,20 @@ def test_every_request_finishes_and_sees_only_pages_with_its_own_tokens(
         assert 0 < len(chunks) <= max_running
         assert sum(chunk.end - chunk.start for chunk in chunks) <= step_tokens
         for chunk in chunks:
-            for group, table in chunk.pages.items():
+            for group, table in chunk.page_tables.items():
                 for place in range(chunk.start // 64, -(-chunk.end // 64)):
-                    writers[group, table[place]] = chunk.sequence.tokens[
+                    writers[group, table[place]] = chunk.sequence.token_ids[
                         : min(chunk.end, 64 * place + 64)
                     ]
         for chunk in chunks:
-            for group, table in chunk.pages.items():
+            for group, table in chunk.page_tables.items():
                 oldest = max(0, chunk.start + 1 - group) if group else 0
                 for place in range(oldest // 64, -(-chunk.end // 64)):
                     assert (
                         writers[group, table[place]]
-                        == chunk.sequence.tokens[: min(chunk.end, 64 * place + 64)]
+                        == chunk.sequence.token_ids[: min(chunk.end, 64 * place + 64)]
                     )
-    assert [len(each.tokens) for each in sequences] == [sum(shape[:2]) for shape in shapes]
+    assert [len(each.token_ids) for each in sequences] == [sum(shape[:2]) for shape in shapes]
     assert scheduler.pages.usage == 0
 
 
@@ -109,23 +126,21 @@ def test_pages_behind_the_window_are_freed():
 
 def test_the_context_is_as_long_as_the_cache_allows(folder):
     spec, page = read_spec(folder), 2 * 2 * 24 * 64 * 2
-    assert size_cache(spec, 2, 3 * page + 9, None, 4, 64).positions == 192
-    assert size_cache(spec, 2, 1 << 30, 100, 4, 64).pages == {None: 8}
+    assert sized(spec, 3 * page + 9, None, 4, 64).positions == 192
+    assert sized(spec, 1 << 30, 100, 4, 64).pages == {None: 8}
     with pytest.raises(StartupError, match=r"Too little memory.* 256 tokens"):
-        size_cache(spec, 2, 3 * page, 200, 4, 64)
+        sized(spec, 3 * page, 200, 4, 64)
     with pytest.raises(StartupError, match="has 1,024 positions"):
-        size_cache(spec, 2, 1 << 30, 2000, 4, 64)
+        sized(spec, 1 << 30, 2000, 4, 64)
 
 
 def test_windows_leave_mimo_a_long_context_in_a_small_cache():
     mimo = published_spec("mimo_v2_flash")
-    cache = size_cache(mimo, 2, 1 << 30, 32768, 64, 512)
+    cache = sized(mimo, 1 << 30, 32768, 64, 512)
     assert (cache.positions, cache.pages[129]) == (32768, 24)
-    assert size_cache(mimo, 2, 1 << 30, None, 64, 512).positions > 20_000
+    assert sized(mimo, 1 << 30, None, 64, 512).positions > 20_000
     assert (
-        size_cache(
-            published_spec("mixtral", sliding_window=4096), 2, 1 << 30, None, 64, 512
-        ).positions
+        sized(published_spec("mixtral", sliding_window=4096), 1 << 30, None, 64, 512).positions
         == 32768
     )
 
@@ -144,14 +159,14 @@ def test_a_long_prompt_goes_in_short_steps_while_a_stream_waits():
     scheduler.add(sequence(5, 3))
     step(scheduler)
     scheduler.add(sequence(200, 1))
-    rows = [[chunk.rows for chunk in step(scheduler)] for _ in range(4)]
+    rows = [[chunk.num_rows for chunk in step(scheduler)] for _ in range(4)]
     assert rows == [[1, 30], [1, 30], [100], [40]]
 
 
 def steps_to_first_token(scheduler, newcomer):
     scheduler.add(newcomer)
     steps = 0
-    while len(newcomer.tokens) == newcomer.num_prompt_tokens:
+    while len(newcomer.token_ids) == newcomer.num_prompt_tokens:
         step(scheduler)
         steps += 1
     return steps
@@ -170,7 +185,7 @@ def test_a_short_request_starts_at_once(prompt, count, request_id, head_start, p
         scheduler.add(sequence(prompt, 999, 2 if request_id else 2 + number, request_id))
     for _ in range(head_start):
         step(scheduler)
-    assert steps_to_first_token(scheduler, Sequence([0] * 80, 9, Sampler(), print)) == 1
+    assert steps_to_first_token(scheduler, Sequence([0] * 80, 9, Sampler(), ignore)) == 1
 
 
 @pytest.mark.parametrize("pages", [35, 999])
@@ -192,17 +207,17 @@ def test_requests_share_the_places_evenly():
         for _ in range(count):
             scheduler.add(sequence(5, 99, request=request_id))
         step(scheduler)
-    assert sorted(each.request for each in scheduler.running) == [*"aaaaabbbbbcc"]
+    assert sorted(each.request_id for each in scheduler.running) == [*"aaaaabbbbbcc"]
     assert not preemptions, "The metric is for a cache that is too small."
 
 
 def test_prompts_with_a_long_prefix_in_common_read_it_once():
     scheduler = Scheduler(PageAllocator({None: 999}, 999), 512, 64)
     for number in range(10):
-        scheduler.add(Sequence([1] * 4096 + [number] * (50 - number), 1, Sampler(), print))
+        scheduler.add(Sequence([1] * 4096 + [number] * (50 - number), 1, Sampler(), ignore))
     rows = 0
     while len(scheduler):
-        rows += sum(chunk.rows for chunk in step(scheduler))
+        rows += sum(chunk.num_rows for chunk in step(scheduler))
     assert rows == 4096 + sum(range(41, 51))
 
 
@@ -224,7 +239,7 @@ def test_a_prompt_that_waits_for_pages_keeps_out_no_short_one_and_gets_its_turn(
     for each in sequence(200, 9), (long := sequence(8150, 1)), (passing := sequence(200, 3000)):
         scheduler.add(each)
     for _ in range(40):
-        assert steps_to_first_token(scheduler, Sequence([0] * 5, 1, Sampler(), print)) == 1
+        assert steps_to_first_token(scheduler, Sequence([0] * 5, 1, Sampler(), ignore)) == 1
     assert long.finish_reason() == "length"
     assert passing.is_decoding
 

@@ -28,23 +28,21 @@ def test_answers_keep_their_bits_in_fewer_steps_and_leave_a_sound_cache(checkpoi
     for speculation in False, True:
         with local_server(checkpoints(family)[0], speculation=speculation, pages=5) as server:
             answers = [server.generate(token_ids=prompt, **request) for request in REQUESTS]
-            steps.append(
-                server.admin.registry.get_sample_value("moeray_steps_total", {"micro_batches": "1"})
-            )
+            steps.append(server.metric("steps_total", micro_batches="1"))
             first = server.generate(token_ids=prompt, **REQUESTS[1])
             again = server.generate(token_ids=prompt + first.token_ids, max_tokens=3, logprobs=1)
             results.append(list(map(bits, [*answers, again])))
             assert again.cached_tokens == 192
-            assert server.service.engine.scheduler.pages.usage == 0
+            assert server.scheduler.pages.usage == 0
     assert results[0] == results[1]
     assert steps[1] < 0.8 * steps[0]
 
 
 def test_it_guesses_more_on_a_longer_match_and_less_after_a_miss():
     text, proposer = list(range(100, 200)), NgramProposer()
-    assert proposer.draft(text + text[:3], 99) == []
-    assert proposer.draft(text + text[:4], 99) == [104, 105]
-    proposer.note(drafted=2, accepted=0)
-    assert proposer.draft(text + text[:7], 99) == []
-    assert proposer.draft(text + text[:16], 99) == text[16:24]
-    assert proposer.draft(text + text[:40], 3) == text[40:43]
+    assert proposer.propose(text + text[:3], 99) == []
+    assert proposer.propose(text + text[:4], 99) == [104, 105]
+    proposer.record(drafted=2, accepted=0)
+    assert proposer.propose(text + text[:7], 99) == []
+    assert proposer.propose(text + text[:16], 99) == text[16:24]
+    assert proposer.propose(text + text[:40], 3) == text[40:43]

@@ -136,7 +136,7 @@ def test_late_masks_hold_up_no_other_request_and_change_no_bit(server, monkeypat
 
 
 def test_an_ordinary_grammar_does_not_queue_behind_slow_ones(server):
-    slow_compiles = server.service.input_processor.grammars._compiler._slow_compiles
+    slow_compiles = server.router.generation.input_processor.grammars._compiler._slow_compiles
     with ThreadPoolExecutor() as threads, slow_compiles, slow_compiles:
         slow = threads.submit(server.generate, **ASK, regex=ENDLESS_REGEX)
         assert server.generate(**ASK, choices=["x"]).text == "x"
@@ -146,7 +146,9 @@ def test_an_ordinary_grammar_does_not_queue_behind_slow_ones(server):
 
 def grammar_processes(server):
     """The workers' parent, and the workers."""
-    parent = psutil.Process(server.service.input_processor.grammars._compiler._parent[0].pid)
+    parent = psutil.Process(
+        server.router.generation.input_processor.grammars._compiler._parent[0].pid
+    )
     return parent, list(filter(is_alive, parent.children()))
 
 
@@ -160,7 +162,7 @@ def test_workers_end_with_their_requests_and_their_parent_is_replaced(server):
 
 
 def test_a_worker_that_dies_fails_only_its_own_request(server):
-    compiler = server.service.input_processor.grammars._compiler
+    compiler = server.router.generation.input_processor.grammars._compiler
     wait_until(lambda: compiler._parent is None or not grammar_processes(server)[1])
     doomed = compiler.compile(Grammar(regex="ab"), threading.Event())
     (process,) = grammar_processes(server)[1]
@@ -168,7 +170,7 @@ def test_a_worker_that_dies_fails_only_its_own_request(server):
     process.kill()
     wait_until(lambda: not is_alive(process))
     for matcher in doomed, other:
-        matcher.advance(0, *server.service.input_processor.tokenizer.encode_marker("a"))
+        matcher.advance(0, *server.router.generation.input_processor.tokenizer.encode_marker("a"))
         assert matcher.has_mask(0, timeout=60)
     assert any(other.mask(0))
     with pytest.raises(InvalidRequest, match="too complex"):

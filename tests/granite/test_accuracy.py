@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moeray.nn import load_with_remote_experts
-from router_service.settings import DEFAULT_MODEL
+from moeray.settings import DEFAULT_MODEL
 from tests.support.granite import read_texts, transformers_logprobs
 from tests.support.local import local_server
 from tests.support.tiny import oracle_logits
@@ -40,7 +40,9 @@ def test_as_close_to_float32_as_transformers_own_bfloat16(oracle, backend):
 
 def test_so_is_transformers_with_remote_experts_in_a_tenth_of_the_memory(oracle):
     def run_experts(layer, x, experts, weights):
-        return asyncio.run(server.service.mix(layer, x, experts.astype("int32"), weights)).output
+        return asyncio.run(
+            server.router.layers.forward(layer, x, experts.astype("int32"), weights)
+        ).output
 
     texts, truth, their_divergence = oracle
     with local_server(DEFAULT_MODEL) as server:

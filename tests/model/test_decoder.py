@@ -19,7 +19,7 @@ def test_forward_matches_transformers_moe_block(backend, model, folder):
     hidden = torch.randn(100, 75, generator=torch.Generator().manual_seed(0))
     block = model.model.layers[1].block_sparse_moe
     with local_server(folder, backend, dtype="float32", step_tokens=37) as server:
-        layer = asyncio.run(server.service.mix(1, hidden.numpy()))
+        layer = asyncio.run(server.router.layers.forward(1, hidden.numpy()))
     logits, experts = (hidden @ block.router.weight.T).topk(3)
     weights = logits.softmax(-1)
     assert np.array_equal(layer.experts, experts)
@@ -54,6 +54,6 @@ def test_actors_with_no_tokens_or_all_of_them_do_not_hang(actors, tmp_path):
         layer.block_sparse_moe.router.weight.zero_()  # a tie, so expert 0 gets every token
     with local_server(save(model, tmp_path), expert_actors=actors) as server:
         server.generate(token_ids=random_tokens(20), max_tokens=5, ignore_eos=True)
-        metrics = server.admin.metrics
+        metrics = server.router.pool_metrics
     assert metrics.expert_tokens.tolist() == [[24, 0, 0, 0, 0, 0, 0, 0]] * 2
     assert 0 in [actor.rows for actor in metrics.actors.values()]

@@ -54,7 +54,7 @@ def assert_matches(folder, model, backend):
     with local_server(folder, backend, dtype="float32", step_tokens=step) as server:
         for actual, text in zip(server.logits(texts, decoded), texts, strict=True):
             assert_close(actual, oracle_logits(model, text), atol=1e-4, rtol=0)
-        return server.admin.metrics.expert_tokens
+        return server.router.pool_metrics.expert_tokens
 
 
 @pytest.mark.parametrize("backend", ["reference", "portable", TRITON])
@@ -137,11 +137,11 @@ def test_layers_keep_their_numbers_where_some_are_dense(checkpoints):
     folder, model = checkpoints("qwen2_moe")
     hidden = torch.randn(9, 75)
     with local_server(folder, dtype="float32") as server:
-        mixed = asyncio.run(server.service.mix(2, hidden.numpy()))
+        mixed = asyncio.run(server.router.layers.forward(2, hidden.numpy()))
         with pytest.raises(InvalidRequest, match="Layer 1 is dense"):
-            asyncio.run(server.service.mix(1, hidden.numpy()))
+            asyncio.run(server.router.layers.forward(1, hidden.numpy()))
         assert server.admin.status().layer_numbers == [0, 2]
-        expert, series = mixed.experts[0, 0], server.admin.metrics.by_expert().decode()
+        expert, series = mixed.experts[0, 0], server.router.pool_metrics.by_expert().decode()
         assert f'total{{expert="{expert}",layer="2"}} {np.sum(mixed.experts == expert)}\n' in series
         answer = server.generate(token_ids=[1, 2], max_tokens=1, routed_experts=True)
     assert answer.routed_experts.shape == (2, 2, 3)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moeray.model.overlap import Overlap
+from moeray.engine.overlap import Overlap
 from tests.support.local import bits, crash, local_server, sabotage
 from tests.support.requests import REQUESTS
 
@@ -58,5 +58,5 @@ def test_the_bits_are_the_same_and_a_crash_is_held_against_the_actor_once(checkp
         assert list(map(bits, server.generate_all(STREAMS))) == expected
         sabotage(server, 0, crash, hop=4)
         assert list(map(bits, server.generate_all(STREAMS))) == expected
-        assert [peer.failures for peer in server.admin.routing_table.view.peers] == [1, 0]
-        assert server.admin.registry.get_sample_value("moeray_steps_total", {"micro_batches": "3"})
+        assert [peer.failures for peer in server.router.routing_table.view.peers] == [1, 0]
+        assert server.metric("steps_total", micro_batches="3")

@@ -19,7 +19,7 @@ def test_most_steps_are_replayed_and_have_a_prefills_bits(checkpoints, name, mon
     """The page tables outgrow their buffers on the way."""
     text, calls = random_tokens(270), []
     with local_server(checkpoints(name)[0], expert_actors=1) as server:
-        for operation in CpuBackend.attention, CpuBackend.experts:
+        for operation in CpuBackend.attention, CpuBackend.run_experts:
             monkeypatch.setattr(
                 CpuBackend,
                 operation.__name__,
@@ -38,7 +38,7 @@ def test_an_actors_replays_do_not_keep_a_closed_links_buffer(folder):
     with local_server(folder, expert_actors=1) as server:
         server.generate(text="Hello", max_tokens=9, ignore_eos=True)
         before = buffers()
-        server.admin.routing_table.view.peers[0].idle_links.clear()
+        server.router.routing_table.view.peers[0].idle_links.clear()
         wait_until(lambda: buffers() <= before - 2, seconds=5)
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from moeray.errors import StartupError
 from moeray.machine import GIB
+from moeray.preflight import describe_model
 from router_service.planning import devices
-from router_service.planning.model import describe_model
 from router_service.planning.plan import Devices
 from router_service.settings import Settings
 

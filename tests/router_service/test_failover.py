@@ -1,6 +1,7 @@
 """The router's half of failover, against shards that the test breaks."""
 
 import errno
+import gc
 import os
 import resource
 import threading
@@ -12,11 +13,13 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from ray.exceptions import ActorDiedError, GetTimeoutError, ObjectStoreFullError, RayTaskError
 
 from expert_actors.links.interface import HopInput, LinkError, ResourceError
 from expert_actors.links.object_store import ObjectStoreLink
 from moeray import Unavailable
+from moeray.kernels.cpu.backend import CpuBackend
 from moeray.kernels.interface import Groups
 from router_service.dispatch.dispatcher import Dispatcher
 from tests.support.local import bits, crash, local_server, sabotage
@@ -29,7 +32,6 @@ pytestmark = [
 ]
 
 STREAMS = REQUESTS[:8]
-HOP = 0, np.full((2, 75), 0x3F80, np.uint16), np.int32([[0, 1, 2], [5, 6, 7]])
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +103,7 @@ def test_an_actor_that_fails_every_hop_is_reported_and_fails_no_request(folder, 
     with local_server(folder, expert_replicas=2) as server:
         server.shards[0].run = lambda *given: crash(given[3])
         server.pool.when_answering = lambda actor, then: threading.Timer(0.01, then).start()
-        broken, sound = server.admin.routing_table.view.peers
+        broken, sound = server.router.routing_table.view.peers
         while not broken.is_stuck:
             assert bits(server.generate(**STREAMS[0])) == undisturbed[0]
     assert not sound.is_stuck
@@ -111,7 +113,7 @@ def test_when_mending_is_impossible_requests_do_not_wait(folder):
     with local_server(folder) as server:
         table = server.pool.first_table()
         lost = replace(table, actors=table.actors[:1], placement=table.placement[:1])
-        server.admin.routing_table.adopt(replace(lost, problem="The disk is gone."))
+        server.router.routing_table.update(replace(lost, problem="The disk is gone."))
         with pytest.raises(Unavailable, match="The disk is gone"):
             server.generate(**STREAMS[0])
 
@@ -127,15 +129,17 @@ def clock(monkeypatch):
 
 
 def hop_rows(server):
-    dispatcher = Dispatcher(server.admin.routing_table, server.pool, server.admin.metrics)
-    parts, order = dispatcher.receive(dispatcher.send(*HOP))
-    return np.concatenate(parts)[order].tolist()
+    router, backend = server.router, CpuBackend(torch.bfloat16, 1)
+    dispatcher = Dispatcher(router.routing_table, server.pool, backend, router.pool_metrics)
+    out, topk_ids = torch.empty(2, 75), torch.tensor([[0, 1, 2], [5, 6, 7]], dtype=torch.int32)
+    dispatcher.combine(dispatcher.dispatch(0, torch.ones(2, 75), topk_ids), torch.ones(2, 3), out)
+    return out.tolist()
 
 
 @pytest.mark.parametrize("is_mended", [True, False])
 def test_a_long_repair_times_out_only_when_it_stands_still(folder, clock, is_mended):
     with local_server(folder, failover_timeout=60) as server, ThreadPoolExecutor() as threads:
-        routing_table, expected = server.admin.routing_table, hop_rows(server)
+        routing_table, expected = server.router.routing_table, hop_rows(server)
         run, server.pool.probes = server.shards[0].run, []
         server.shards[0].run = lambda *given: crash(given[3])
         rows = threads.submit(hop_rows, server)
@@ -164,7 +168,7 @@ def test_a_hop_that_ends_every_repaired_actor_is_given_up(folder, clock):
         while not rows.done():
             wait_until(lambda n=repairs: rows.done() or server.metric("failovers_total") > n)
             repairs, clock.now = repairs + 1, clock.now + 50
-            server.admin.routing_table.note_repair_progress(repairs)
+            server.router.routing_table.note_repair_progress(repairs)
             server.pool.probes.pop()()
             assert repairs < 10
         with pytest.raises(Unavailable, match="within 60 s: it closed the link"):
@@ -173,6 +177,7 @@ def test_a_hop_that_ends_every_repaired_actor_is_given_up(folder, clock):
 
 @contextmanager
 def descriptors_left(count):
+    gc.collect()  # or a collection could free some in the middle of the test
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     highest = max(map(int, os.listdir("/proc/self/fd")))  # noqa: PTH208
     with ExitStack() as undo:
@@ -193,7 +198,7 @@ def descriptors_left(count):
 def test_a_hop_outlasts_a_want_of_descriptors_at_either_end(folder, left):
     """The router's socket, buffer and mapping take one each. Then the actor's end runs out."""
     with local_server(folder, expert_actors=1) as server, ThreadPoolExecutor() as threads:
-        expected, (peer,) = hop_rows(server), server.admin.routing_table.view.peers
+        expected, (peer,) = hop_rows(server), server.router.routing_table.view.peers
         kept, peer.idle_links, server.pool.probes = peer.idle_links, [], []
         with descriptors_left(left):
             rows = threads.submit(hop_rows, server)
@@ -224,7 +229,7 @@ def test_the_routers_own_fault_is_held_against_no_actor(
                 patch.setattr(server.pool, "open_link", lambda actor: ObjectStoreLink(None))
             answers = threads.submit(server.generate_all, STREAMS)
             wait_until(lambda: failing.call_count > 50 or answers.done())
-            assert [peer.misses for peer in server.admin.routing_table.view.peers] == [0, 0]
+            assert [peer.misses for peer in server.router.routing_table.view.peers] == [0, 0]
         assert [bits(answer) for answer in answers.result()] == undisturbed
     warnings = [record for record in caplog.records if record.levelname == "WARNING"]
     assert [record.args[0] for record in warnings] == [0, 1]
@@ -244,7 +249,7 @@ def test_the_routers_own_fault_is_held_against_no_actor(
 def test_whose_fault_a_failed_ray_call_is(monkeypatch, error, kind):
     monkeypatch.setattr("ray.get", Mock(side_effect=error))
     link, groups = ObjectStoreLink(Mock()), Groups(np.int32([[0, 1]]), np.int32([0]))
-    link.send(HopInput(0, HOP[1], [groups.tokens]), groups)
+    link.send(HopInput(0, np.zeros((2, 75), np.uint16), [groups.tokens]), groups)
     with pytest.raises(LinkError) as raised:
         link.receive(1)
     assert raised.type is kind
@@ -252,10 +257,10 @@ def test_whose_fault_a_failed_ray_call_is(monkeypatch, error, kind):
 
 def test_hops_sent_by_an_outdated_table_are_held_against_no_actor(folder):
     with local_server(folder, expert_replicas=2) as server:
-        routing_table = server.admin.routing_table
+        routing_table = server.router.routing_table
         for peer in routing_table.view.peers * 5:
-            routing_table.suspect(peer, LinkError("it closed the link"))
+            routing_table.mark_failed(peer, LinkError("it closed the link"))
         placement = routing_table.view.table.placement.copy()
         placement[0, 0, 0] = False
-        routing_table.adopt(replace(routing_table.view.table, placement=placement))
+        routing_table.update(replace(routing_table.view.table, placement=placement))
         assert [peer.is_stuck for peer in routing_table.view.peers] == [False, True]

@@ -17,7 +17,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 def http(folder):
     flags = {"served_model_name": "me/tiny", "allowed_origins": f"app://notes, {PAGE.upper()}/"}
     with local_server(folder, **flags) as server:
-        yield TestClient(build_http_app(server.admin, list), "http://localhost")
+        yield TestClient(build_http_app(server.router, list), "http://localhost")
 
 
 def test_the_model_has_a_card_under_its_served_name_and_its_own(http, folder):

@@ -71,7 +71,7 @@ def test_messages_go_through_the_chat_template(server):
 
 
 def test_a_huge_text_is_refused_without_tokenising_all_of_it(server):
-    tokenizer = server.service.input_processor.tokenizer
+    tokenizer = server.router.generation.input_processor.tokenizer
     assert 100 < len(tokenizer.encode("word " * 1_000_000, 100, add_special=True)) < 2000
 
 
@@ -119,20 +119,20 @@ def test_forward_admits_only_so_many_bytes_at_a_time(stalled):
     hidden = np.zeros((250_000, 75), np.float32)
 
     async def overfill():
-        first = asyncio.create_task(server.service.mix(0, hidden))
+        first = asyncio.create_task(server.router.layers.forward(0, hidden))
         await asyncio.sleep(0)
         with pytest.raises(Overloaded, match="hidden states"):
-            await server.service.mix(0, hidden)
+            await server.router.layers.forward(0, hidden)
         first.cancel()
         released.set()
-        return await server.service.mix(0, hidden[:5])
+        return await server.router.layers.forward(0, hidden[:5])
 
     assert asyncio.run(overfill()).output.shape == (5, 75)
 
 
 def test_cancelling_frees_pages_without_waiting_for_the_step(stalled):
     server, entered, released = stalled
-    pages = server.service.engine.scheduler.pages
+    pages = server.scheduler.pages
 
     async def cancel():
         task = asyncio.create_task(server.answer(**PLAIN))
@@ -151,10 +151,10 @@ def test_a_client_that_stops_reading_loses_its_place(long_folder, monkeypatch):
     monkeypatch.setattr("router_service.service.generation.UNREAD_SECONDS", 0.2)
 
     async def stop_reading(server):
-        unread = server.service.generate(GenerationRequest(text="a", ignore_eos=True))
+        unread = server.router.generation.generate(GenerationRequest(text="a", ignore_eos=True))
         await anext(unread)
         await asyncio.sleep(0.3)
-        assert server.service.engine.scheduler.pages.usage == 0
+        assert server.scheduler.pages.usage == 0
         await server.answer(**PLAIN)
         with pytest.raises(Timeout, match="did not read"):
             await anext(unread)
@@ -176,7 +176,7 @@ def test_the_models_sampling_defaults_hold_until_a_request_says_otherwise(server
 def test_penalties_and_biases_follow_their_definitions(server, model):
     options = {"repetition_penalty": 1.4, "presence_penalty": 0.3, "frequency_penalty": -0.6}
     prompt, answer = PLAIN["token_ids"], []
-    with local_server(server.admin.settings.model, dtype="float32") as exact:
+    with local_server(server.router.settings.model, dtype="float32") as exact:
         actual = exact.generate(**PLAIN, **options, logit_bias={9: 1.5}).token_ids
     for _ in actual:
         logits = RepetitionPenaltyLogitsProcessor(1.4)(
@@ -201,8 +201,9 @@ def test_details_that_would_fill_the_memory_are_refused(server):
 @pytest.mark.parametrize(("given", "most"), [(None, 32 * 8 // 3), (10, 10)])
 def test_a_stream_waits_for_only_so_much_of_anothers_prompt(folder, given, most):
     with local_server(folder, prompt_tokens_beside_streams=given, step_tokens=200) as server:
-        decoder, sizes = server.service.engine.decoder, []
-        decoder.run = lambda step, run=decoder.run: sizes.append(len(step.tokens)) or run(step)
+        decoder, sizes = server.engine.core.runner.decoder, []
+        run = decoder.forward
+        decoder.forward = lambda batch, *rest: sizes.append(batch.num_rows) or run(batch, *rest)
         stream = {"text": "a", "max_tokens": 5, "ignore_eos": True}
         server.generate_all([stream, {"text": "b" * 500, "max_tokens": 1}])
     assert sizes[:3] == [200, 1 + most, 1 + most]
@@ -244,7 +245,9 @@ def test_many_answers_cannot_fill_the_queue_against_single_ones(stalled):
 
 
 def complete(server, **fields):
-    return asyncio.run(server.service.complete(GenerationRequest(**fields), RequestRecord()))
+    return asyncio.run(
+        server.router.generation.complete(GenerationRequest(**fields), RequestRecord())
+    )
 
 
 def test_a_whole_response_is_its_stream_joined_and_is_kept_compactly(server):
@@ -275,9 +278,9 @@ def test_a_client_that_reads_too_slowly_loses_its_place(server, monkeypatch):
     monkeypatch.setattr("router_service.service.generation.MAX_LOGPROBS", 20)
 
     async def fall_behind():
-        pieces = server.service.generate(GenerationRequest(**PLAIN))
+        pieces = server.router.generation.generate(GenerationRequest(**PLAIN))
         await anext(pieces)
-        while len(server.service.engine.scheduler):
+        while len(server.scheduler):
             await asyncio.sleep(0.01)
         await asyncio.sleep(0)
         with pytest.raises(Timeout, match="over 10 tokens unread"):

@@ -18,7 +18,7 @@ import pytest
 import yaml
 
 from moeray import Client, MoerayError, Unauthenticated
-from tests.support.hosts import CHECKOUT, MLP, require_hosts, write_program
+from tests.support.hosts import CHECKOUT, Network, require_hosts, write_program
 from tests.support.local import bits, local_server
 from tests.support.requests import REQUESTS
 from tests.support.served import wait_until
@@ -32,7 +32,7 @@ _NOT_LOGS = shutil.ignore_patterns("sockets", "session_latest", "*.json")
 
 @dataclass
 class Cluster:
-    network: MLP
+    network: Network
     expected: list
 
     def launcher(self, command, arguments=""):
@@ -121,7 +121,7 @@ def cluster(folder):
         model = os.environ.get("MOERAY_TEST_MODEL") or shutil.copytree(folder, Path(root, "model"))
         with local_server(model) as alone:
             expected = list(map(bits, alone.generate_all(STREAMS)))
-        network = MLP(Path(root))
+        network = Network(Path(root))
         head, checkout = network.head, network.operator.home / "moeray"
         shutil.copytree(CHECKOUT, checkout, ignore=shutil.ignore_patterns(".*", "__pycache__"))
         edit(

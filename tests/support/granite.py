@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moeray.checkpoint.files import ModelFiles
-from router_service.settings import DEFAULT_MODEL
+from moeray.settings import DEFAULT_MODEL
 from tests.support.tiny import oracle_logits
 
 TEXTS = Path(__file__).parents[1] / "granite/texts"

@@ -104,7 +104,7 @@ class Host:
         return names
 
 
-class MLP:
+class Network:
     """The operator's host has the bridge. This process is on it too, as a client."""
 
     def __init__(self, folder):

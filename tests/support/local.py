@@ -5,6 +5,7 @@ import os
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
+from queue import SimpleQueue
 
 import numpy as np
 import torch
@@ -16,22 +17,16 @@ from expert_actors.placement.measures import StoreCapacity
 from expert_actors.table import ActorInfo, PoolFacts, PoolTable
 from moeray import Generation
 from moeray.checkpoint.pinned import PinnedCheckpoint
-from moeray.engine.cache.pages import PageAllocator
 from moeray.engine.cache.sizing import cache_bytes, size_cache
 from moeray.engine.sampling.sampler import Sampler
-from moeray.engine.scheduler import Scheduler
 from moeray.engine.sequence import Sequence
-from moeray.engine.step import pack
 from moeray.experts.shard import Shard, warm_up
 from moeray.kernels.grouping import work_of
-from moeray.model.decoder import LOGIT_ROWS
-from moeray.model.spec import CacheSize
+from moeray.model.spec import ModelSpec
+from moeray.preflight import describe_model, fix_version
 from moeray.text.request import GenerationRequest
-from router_service.assembly import assemble
-from router_service.planning.model import describe_model, fix_version
 from router_service.planning.plan import Plan
-from router_service.router import Admin
-from router_service.service.generation import Service
+from router_service.router import Router
 from router_service.settings import Settings
 from tests.support.backends import BACKENDS
 
@@ -100,19 +95,46 @@ class LocalPool:
         then() if self.probes is None else self.probes.append(then)
 
 
+class TeacherForcing(Sampler):
+    """Chooses given tokens, and keeps each row of logits that the engine has it score."""
+
+    def __init__(self, tokens):
+        super().__init__()
+        self.rows, self._tokens = [], iter(tokens)
+
+    def choose(self, logits):
+        return next(self._tokens)
+
+    def score(self, logits, token, top):
+        self.rows.append(torch.tensor(logits))
+        return super().score(logits, token, top)
+
+
 @dataclass
 class LocalServer:
-    service: Service
-    admin: Admin
-    cache: CacheSize
+    router: Router
     pool: LocalPool
     shards: list[Shard]
 
-    def metric(self, name):
-        return self.admin.registry.get_sample_value(f"moeray_{name}")
+    @property
+    def admin(self):
+        return self.router.admin
+
+    @property
+    def engine(self):
+        return self.router.generation.engine
+
+    @property
+    def scheduler(self):
+        return self.engine.core.scheduler
+
+    def metric(self, name, **labels):
+        return self.router.registry.get_sample_value(f"moeray_{name}", labels)
 
     async def pieces(self, **fields):
-        return [piece async for piece in self.service.generate(GenerationRequest(**fields))]
+        return [
+            piece async for piece in self.router.generation.generate(GenerationRequest(**fields))
+        ]
 
     async def answer(self, **fields):
         return Generation.join(await self.pieces(**fields))
@@ -123,57 +145,50 @@ class LocalServer:
     def generate(self, **fields):
         return asyncio.run(self.answer(**fields))
 
+    @contextmanager
+    def paused(self):
+        """The engine takes no step during the block."""
+        paused, resumed = threading.Event(), threading.Event()
+
+        def pause():
+            paused.set()
+            resumed.wait()
+
+        self.engine.call(pause)
+        paused.wait()  # the engine takes a step, if it has one, before it takes a call
+        try:
+            yield
+        finally:
+            resumed.set()
+
     def generate_all(self, requests):
         """In order and in one step, however busy the machine is. A failure is its answer."""
 
         async def together():
-            engine, paused, queued = self.service.engine, threading.Event(), threading.Event()
-
-            def pause():
-                paused.set()
-                queued.wait()
-
-            engine.call(pause)
-            paused.wait()  # the engine takes a step, if it has one, before it takes a call
             answers = []
-            for fields in requests:
-                answers.append(asyncio.create_task(self.answer(**fields)))
-                while len(engine.scheduler) + sum(task.done() for task in answers) < len(answers):
-                    await asyncio.sleep(0.0002)
-            queued.set()
+            with self.paused():
+                for fields in requests:
+                    answers.append(asyncio.create_task(self.answer(**fields)))
+                    while len(self.scheduler) + sum(task.done() for task in answers) < len(answers):
+                        await asyncio.sleep(0.0002)
             return await asyncio.gather(*answers, return_exceptions=True)
 
         return asyncio.run(together())
 
     def logits(self, texts, decoded=0):
         """Teacher-force `texts` in packed chunks, and their last `decoded` tokens one at a time."""
-
-        def run(decoder=self.service.engine.decoder):
-            steps = self.admin.settings.step_tokens
-            scheduler = Scheduler(PageAllocator(self.cache.pages), steps, len(texts))
-            pending = {}
-            for text in texts:
-                sequence = Sequence(text[: len(text) - decoded], 10**6, Sampler(), print)
-                pending[sequence] = text
-                scheduler.add(sequence)
-            rows = {sequence: [] for sequence in pending}
-            while chunks := scheduler.schedule():
-                hidden, _ = decoder.run(pack(chunks))
-                logits = torch.cat(
-                    [torch.tensor(decoder.logits(h)) for h in hidden.split(LOGIT_ROWS)]
-                )
-                parts = logits.split([chunk.end - chunk.start for chunk in chunks])
-                for chunk, part in zip(chunks, parts, strict=True):
-                    sequence, text = chunk.sequence, pending[chunk.sequence]
-                    rows[sequence].append(part)
-                    scheduler.complete(chunk)
-                    if chunk.end == len(text):
-                        scheduler.remove(sequence)
-                    elif chunk.end == len(sequence.tokens):
-                        sequence.tokens.append(text[chunk.end])
-            return [torch.cat(parts) for parts in rows.values()]
-
-        return self.service.engine.call(run).result()
+        outputs, sequences = SimpleQueue(), []
+        for text in texts:
+            prompt, rest = text[: len(text) - decoded], text[len(text) - decoded :]
+            sampler = TeacherForcing([*rest, 0])
+            sequences.append(
+                Sequence(prompt, decoded + 1, sampler, outputs.put, logprobs=0, prompt_logprobs=0)
+            )
+        self.engine.add(*sequences)
+        for _ in range(len(texts) * (decoded + 1)):
+            if isinstance(output := outputs.get(), Exception):
+                raise output
+        return [torch.stack(sequence.sampler.rows) for sequence in sequences]
 
 
 @contextmanager
@@ -183,17 +198,17 @@ def local_server(name, backend="native", threads=2, pages=None, **flags):
     spec, dtype = model.spec, getattr(torch, model.precision.dtype)
 
     pool = LocalPool(model, settings, lambda: BACKENDS[backend](dtype, 1))
-    limits = settings.max_model_len, settings.max_running, settings.step_tokens
-    budget = (
-        cache_bytes(spec, dtype.itemsize, dict.fromkeys(spec.windows, pages)) if pages else 1 << 29
-    )
-    cache = size_cache(spec, dtype.itemsize, budget, *limits)
-    router = BACKENDS[backend](dtype, threads, quantize=settings.quantize)
-    admin = assemble(Plan(model, cache, settings.pool(0)), settings, router, pool, pool.pinned)
+    cache, budget = None, 1 << 29
+    if isinstance(spec, ModelSpec):
+        if pages:
+            budget = cache_bytes(spec, dtype.itemsize, dict.fromkeys(spec.windows, pages))
+        cache = size_cache(spec, dtype.itemsize, budget, settings)
+    kernels = BACKENDS[backend](dtype, threads, quantize=settings.quantize)
+    router = Router(Plan(model, cache, settings.pool(0)), settings, kernels, pool, pool.pinned)
     try:
-        yield LocalServer(admin.service, admin, cache, pool, pool.shards)
+        yield LocalServer(router, pool, pool.shards)
     finally:
-        admin.service.engine.stop()
+        router.thread.stop()
 
 
 def bits(answer):

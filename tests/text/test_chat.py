@@ -2,17 +2,17 @@
 
 import json
 import threading
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 
 from moeray import Generation, InvalidRequest
-from moeray.engine.sequence import Update
-from moeray.text.grammars import Grammars
+from moeray.checkpoint.config import read_spec
+from moeray.engine.sequence import EngineOutput
 from moeray.text.input_processor import InputProcessor
 from moeray.text.request import GenerationRequest
-from moeray.text.tokenizer import Tokenizer
 from tests.support.templates import DIALECTS, save_dialect
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "warm": {"type": "boolean"}}
@@ -28,19 +28,19 @@ FINAL = "<|channel|>final<|message|>"
 
 
 @pytest.fixture(scope="module")
-def preparers(tmp_path_factory, folder):
+def processors(tmp_path_factory, folder):
     @cache
     def make(dialect):
         own = save_dialect(dialect, tmp_path_factory.mktemp("t")) if dialect in DIALECTS else folder
-        tokenizer = Tokenizer(own)
-        return InputProcessor(tokenizer, Grammars(tokenizer, 270, lazy=True), {}, 270, 2000)
+        return InputProcessor(own, replace(read_spec(folder), vocab_size=270), 2000, lazy=True)
 
     return make
 
 
 def prepare(input_processor, **fields):
     request = GenerationRequest(**{"messages": ASK} | fields)
-    (answer,) = input_processor.prepare(request, print, threading.Event()).answers
+    prompts = input_processor.check_prompts(request, threading.Event())
+    (answer,) = input_processor.process(request, prompts, print, threading.Event()).answers
     return answer
 
 
@@ -48,8 +48,8 @@ def dictate(input_processor, text, reason="stop", **fields):
     """The pieces of an answer that is `text`, a token at a time."""
     answer = prepare(input_processor, **fields)
     tokens = input_processor.tokenizer.encode(text, 2000, add_special=False)
-    updates = [Update(token, None, [], None, None) for token in tokens]
-    return [answer.piece(each) for each in [*updates, Update(0, None, [], None, reason)]]
+    updates = [EngineOutput(token, None, [], None, None) for token in tokens]
+    return [answer.process(each) for each in [*updates, EngineOutput(0, None, [], None, reason)]]
 
 
 @pytest.mark.parametrize(
@@ -74,29 +74,29 @@ def dictate(input_processor, text, reason="stop", **fields):
         ("mimo", "<think>Hm</think>" + XML.format("") * 2, "Hm", "", [WEATHER] * 2),
     ],
 )
-def test_an_answer_comes_apart(preparers, dialect, output, reasoning, text, calls):
-    answer = Generation.join(dictate(preparers(dialect), output, tools=TOOLS))
+def test_an_answer_comes_apart(processors, dialect, output, reasoning, text, calls):
+    answer = Generation.join(dictate(processors(dialect), output, tools=TOOLS))
     assert (answer.reasoning, answer.text) == (reasoning, output if text is None else text)
     assert [(call.name, json.loads(call.arguments)) for call in answer.tool_calls] == calls
     assert answer.finish_reason == ("tool_calls" if calls else "stop")
 
 
 @pytest.mark.parametrize("thought", ["", "Hm"])
-def test_gpt_oss_channels_come_apart(preparers, thought):
+def test_gpt_oss_channels_come_apart(processors, thought):
     start = f"<|channel|>analysis<|message|>{thought}<|end|><|start|>assistant" if thought else ""
-    answer = Generation.join(dictate(preparers("gpt-oss"), f"{start}{FINAL}Yes"))
+    answer = Generation.join(dictate(processors("gpt-oss"), f"{start}{FINAL}Yes"))
     assert (answer.reasoning, answer.text) == (thought, "Yes")
 
 
-def test_a_string_stays_one_behind_a_reference(preparers):
+def test_a_string_stays_one_behind_a_reference(processors):
     schema = {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"enum": ["1", "2"]}}}
     output = "<tool_call><function=f><parameter=a>1</parameter></function></tool_call>"
-    *_, last = dictate(preparers("mimo"), output, tools=[{"name": "f", "parameters": schema}])
+    *_, last = dictate(processors("mimo"), output, tools=[{"name": "f", "parameters": schema}])
     assert last.tool_calls[0].arguments == '{"a": "1"}'
 
 
-def test_text_streams_at_once_and_markers_count_only_where_they_are_asked_for(preparers):
-    qwen, output = preparers("qwen"), f"<think>a</think><tool_call>{CALL}</tool_call>"
+def test_text_streams_at_once_and_markers_count_only_where_they_are_asked_for(processors):
+    qwen, output = processors("qwen"), f"<think>a</think><tool_call>{CALL}</tool_call>"
     assert [piece.text for piece in dictate(qwen, "Yes", tools=TOOLS)] == ["Y", "e", "s", ""]
     off = {"tools": TOOLS, "tool_choice": "none", "template_variables": {"enable_thinking": False}}
     assert Generation.join(dictate(qwen, output, **off)).text == output
@@ -113,11 +113,13 @@ def test_text_streams_at_once_and_markers_count_only_where_they_are_asked_for(pr
         ("without tools", '[{"name": "time", "arguments": {"a": 1}}][user]noon'),
     ],
 )
-def test_tools_and_earlier_calls_reach_the_model_whatever_its_template(preparers, dialect, written):
+def test_tools_and_earlier_calls_reach_the_model_whatever_its_template(
+    processors, dialect, written
+):
     call = {"role": "assistant", "tool_calls": [{"name": "time", "arguments": '{"a": 1}'}]}
     messages = [*ASK, call, {"role": "tool", "content": "noon"}]
     request = GenerationRequest(messages=messages, tools=TOOLS, tool_choice="required")
-    prompt = preparers(dialect).tokenizer.template.render(request.messages, request)
+    prompt = processors(dialect).tokenizer.template.render(request.messages, request)
     assert prompt.endswith(f"Hi[assistant]{written}[assistant]")
     assert '"weather"' in prompt
 
@@ -129,9 +131,9 @@ def test_tools_and_earlier_calls_reach_the_model_whatever_its_template(preparers
         ({"template_variables": {"chat_template": "{{ 1 }}"}}, "chat_template cannot be given"),
     ],
 )
-def test_what_the_template_cannot_do_is_refused(preparers, fields, message):
+def test_what_the_template_cannot_do_is_refused(processors, fields, message):
     with pytest.raises(InvalidRequest, match=message):
-        dictate(preparers("without tools"), "", **fields)
+        dictate(processors("without tools"), "", **fields)
 
 
 @pytest.mark.parametrize(
@@ -155,9 +157,9 @@ def test_what_the_template_cannot_do_is_refused(preparers, fields, message):
         ),
     ],
 )
-def test_a_format_holds_only_after_the_reasoning(preparers, dialect, allowed, forbidden):
+def test_a_format_holds_only_after_the_reasoning(processors, dialect, allowed, forbidden):
     def is_allowed(text):
-        input_processor = preparers(dialect)
+        input_processor = processors(dialect)
         tools = TOOLS if dialect in ("qwen", "granite") else []
         sampler = prepare(input_processor, choices=["yes"], tools=tools).sequence.sampler
         tokens = [*input_processor.tokenizer.encode(text, 999, add_special=False), 0]
@@ -176,20 +178,20 @@ def test_a_format_holds_only_after_the_reasoning(preparers, dialect, allowed, fo
         *((text, {}) for text in ("", "null", "[1]", "Rome", "{")),
     ],
 )
-def test_a_chat_goes_on_after_a_call_that_was_cut_off(preparers, arguments, shown):
+def test_a_chat_goes_on_after_a_call_that_was_cut_off(processors, arguments, shown):
     call = {"role": "assistant", "tool_calls": [{"name": "time", "arguments": arguments}]}
-    tokens = prepare(preparers("qwen"), messages=[*ASK, call], tools=TOOLS).sequence.tokens
-    prompt = preparers("qwen").tokenizer.decode(tokens)
+    tokens = prepare(processors("qwen"), messages=[*ASK, call], tools=TOOLS).sequence.token_ids
+    prompt = processors("qwen").tokenizer.decode(tokens)
     assert json.dumps({"name": "time", "arguments": shown}, ensure_ascii=False) in prompt
 
 
 @pytest.mark.parametrize("stop", ["<|tool_call|>", "<eos>", "b<eos>c", "<eos>c"])
-def test_a_special_tokens_text_is_a_stop_string(preparers, stop):
-    answer = prepare(preparers("granite"), stop=[stop], ignore_eos=True)
+def test_a_special_tokens_text_is_a_stop_string(processors, stop):
+    answer = prepare(processors("granite"), stop=[stop], ignore_eos=True)
     text = "ab<eos>cd<|tool_call|>ef"
-    tokens, pieces = iter(preparers("granite").tokenizer.encode_marker(text)), []
-    while not answer.finished:
-        pieces.append(answer.piece(Update(next(tokens), None, [], None, None)))
+    tokens, pieces = iter(processors("granite").tokenizer.encode_marker(text)), []
+    while not answer.is_finished:
+        pieces.append(answer.process(EngineOutput(next(tokens), None, [], None, None)))
     whole = Generation.join(pieces)
     assert (whole.text, whole.finish_reason) == (
         text.partition(stop)[0].replace("<eos>", ""),

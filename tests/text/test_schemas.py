@@ -73,7 +73,10 @@ PYDANTIC = [
 @pytest.fixture(scope="module")
 def answers(folder):
     def sample(schema):
-        ending = {server.service.input_processor.tokenizer.encode_marker(c)[0]: 3 for c in '"}]@b'}
+        ending = {
+            server.router.generation.input_processor.tokenizer.encode_marker(c)[0]: 3
+            for c in '"}]@b'
+        }
         options = {"n": 8, "temperature": 1, "seed": 0, "max_tokens": 120, "logit_bias": ending}
         made = server.generate_many(text="a", json_schema=schema, **options)
         texts = [answer.text for answer in made if answer.finish_reason == "stop"]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from moeray import InvalidRequest
 from moeray.text import tokenizer as module
-from moeray.text.prompts import read_prompt
+from moeray.text.prompts import tokenize_prompt
 from moeray.text.request import GenerationRequest
 from moeray.text.tokenizer import Tokenizer
 from tests.support.tiny import byte_tokenizer
@@ -40,7 +40,7 @@ def tokenizer(tmp_path_factory):
 
 def read(tokenizer, **fields):
     request = GenerationRequest(**fields)
-    return read_prompt(tokenizer, request, request, 10**6, threading.Event()).tokens
+    return tokenize_prompt(tokenizer, request, request, 10**6, threading.Event()).token_ids
 
 
 def controls_in(tokenizer, tokens):

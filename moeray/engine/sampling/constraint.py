@@ -13,9 +13,11 @@ Phase = Literal["may reason", "must reason", "reasoning", "answering", "calling"
 
 
 class Constraint:
-    """Once the model begins `opening` or `closing`, it has to finish that marker.
+    """The tokens that one sequence may have next, under its request's grammar.
 
-    In place of the answer it may start a tool call with one of `call_tokens`, and is then free.
+    Reasoning is free, but once the model begins `opening` or `closing` it has to finish that
+    marker. In place of the answer it may start a tool call with one of `call_tokens`, which is
+    free too.
     """
 
     def __init__(
@@ -29,20 +31,23 @@ class Constraint:
         closing: Sequence[int] = (),
     ) -> None:
         """`answer` is its index among those that share the `matcher`."""
-        self._matcher, self._answer = matcher, answer
+        self._matcher = matcher
+        self._answer = answer
         self._end_tokens = list(end_tokens)
         self._call_tokens = list(call_tokens)
         self._opening, self._closing = opening, closing
-        self._phase = "reasoning" if phase == "must reason" else phase
-        self._owed = list(opening) if phase == "must reason" else []
+        self._phase = phase
+        self._forced: list[int] = []  # the rest of a marker
+        if phase == "must reason":
+            self._phase, self._forced = "reasoning", list(opening)
 
     def is_ready(self, timeout: float) -> bool:
         """Whether `allowed` can be called. The mask is computed beside the step that needs it."""
         return self._matcher.has_mask(self._answer, timeout)
 
     def allowed(self, vocab_size: int) -> NDArray[np.bool_]:
-        if self._owed:
-            return np.isin(np.arange(vocab_size), self._owed[:1])
+        if self._forced:
+            return np.isin(np.arange(vocab_size), self._forced[:1])
         if self._phase in ("reasoning", "calling"):
             allowed = np.ones(vocab_size, np.bool_)
             allowed[self._end_tokens] = self._phase == "calling"
@@ -57,13 +62,13 @@ class Constraint:
         return allowed
 
     def advance(self, token: int) -> None:
-        if self._owed:
-            self._owed.pop(0)
+        if self._forced:
+            self._forced.pop(0)
         elif self._phase == "may reason" and token == self._opening[0]:
-            self._phase, self._owed = "reasoning", list(self._opening[1:])
+            self._phase, self._forced = "reasoning", list(self._opening[1:])
         elif self._phase == "reasoning":
             if token == self._closing[0]:
-                self._phase, self._owed = "answering", list(self._closing[1:])
+                self._phase, self._forced = "answering", list(self._closing[1:])
         elif self._phase == "calling" or token in self._call_tokens:
             self._phase = "calling"
         elif token not in self._end_tokens:

@@ -7,7 +7,10 @@ from numpy.typing import NDArray
 
 
 class Penalties:
-    """`repetition` is transformers' and counts the prompt. The other two are OpenAI's."""
+    """One sequence's logit bias and penalties.
+
+    The repetition penalty is transformers', and counts the prompt. The other two are OpenAI's.
+    """
 
     def __init__(
         self,
@@ -18,7 +21,9 @@ class Penalties:
         presence: float,
         frequency: float,
     ) -> None:
-        self._repetition, self._presence, self._frequency = repetition, presence, frequency
+        self._repetition = repetition
+        self._presence = presence
+        self._frequency = frequency
         self._seen = np.zeros(vocab_size, np.bool_)
         self._seen[prompt] = True
         self._generated: set[int] = set()
@@ -35,7 +40,8 @@ class Penalties:
         logits += self._offsets
         return logits
 
-    def note(self, token: int) -> None:
-        self._offsets[token] -= self._frequency + self._presence * (token not in self._generated)
+    def record(self, token: int) -> None:
+        presence = 0 if token in self._generated else self._presence
+        self._offsets[token] -= self._frequency + presence
         self._generated.add(token)
         self._seen[token] = True

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from moeray.engine.sampling.constraint import Constraint
 from moeray.engine.sampling.penalties import Penalties
 
-Logits = NDArray[np.float32]  # [vocabulary], finite
+Logits = NDArray[np.float32]  # [vocab_size], finite
 Tokens = NDArray[np.intp]
 
 _HUGE = float(np.finfo(np.float32).max)
@@ -18,21 +18,14 @@ _NEARLY_ALL = np.nextafter(1.0, 0.0)
 
 @dataclass(frozen=True)
 class Score:
+    """A token's logprob, and those of the likeliest tokens at its position."""
+
     logprob: float
-    top: list[tuple[int, float]]  # the likeliest tokens and their logprobs, best first
-
-
-def score(logits: Logits, token: int, top: int) -> Score:
-    """The logprob of `token`, and of the `top` likeliest."""
-    shifted = logits - logits.max()
-    log_total = np.log(np.exp(shifted).sum())
-    likeliest = _likeliest(logits, top)
-    alternatives = zip(likeliest.tolist(), (shifted[likeliest] - log_total).tolist(), strict=True)
-    return Score(float(shifted[token] - log_total), list(alternatives))
+    top: list[tuple[int, float]]  # token ids and their logprobs, best first
 
 
 class Sampler:
-    """One request's rule and random stream. It draws once for each token."""
+    """One sequence's sampling parameters and random stream. It draws once for each token."""
 
     def __init__(
         self,
@@ -47,8 +40,12 @@ class Sampler:
         constraint: Constraint | None = None,
     ) -> None:
         """`stream` tells apart the answers to one prompt."""
-        self._temperature, self._top_k, self._top_p, self._min_p = temperature, top_k, top_p, min_p
-        self._penalties, self._constraint = penalties, constraint
+        self._temperature = temperature
+        self._top_k = top_k
+        self._top_p = top_p
+        self._min_p = min_p
+        self._penalties = penalties
+        self._constraint = constraint
         bits = np.random.PCG64(None if seed is None else seed % 2**64)
         self._random = np.random.Generator(bits.jumped(stream))
 
@@ -66,15 +63,28 @@ class Sampler:
         else:
             token = self._draw(logits)
         if self._penalties:
-            self._penalties.note(token)
+            self._penalties.record(token)
         return token
+
+    def score(self, logits: Logits, token: int, top: int) -> Score:
+        """The logprob of `token` and of the `top` likeliest, before any penalty or mask."""
+        shifted = logits - logits.max()
+        log_total = np.log(np.exp(shifted).sum())
+        likeliest = _likeliest(logits, top)
+        top_logprobs = (shifted[likeliest] - log_total).tolist()
+        alternatives = list(zip(likeliest.tolist(), top_logprobs, strict=True))
+        return Score(float(shifted[token] - log_total), alternatives)
 
     def _draw(self, logits: Logits) -> int:
         """As in transformers, top-k comes first, then top-p, then min-p."""
         if self._temperature == 0:
             return int(logits.argmax())
-        tokens = _likeliest(logits, self._top_k) if 0 < self._top_k < len(logits) else None
-        weights = logits - logits.max() if tokens is None else logits[tokens] - logits[tokens[0]]
+        tokens: Tokens | None = None  # those that `weights` are for, unless that is all of them
+        if 0 < self._top_k < len(logits):
+            tokens = _likeliest(logits, self._top_k)
+            weights = logits[tokens] - logits[tokens[0]]
+        else:
+            weights = logits - logits.max()
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
             weights *= np.float32(min(1 / self._temperature, _HUGE))
         np.exp(weights, out=weights)
@@ -83,19 +93,19 @@ class Sampler:
             tokens = kept if tokens is None else tokens[kept]
             weights = weights[kept]
         if self._min_p:
-            weights *= weights >= self._min_p
-        index = _land(weights, self._random.random())
+            weights[weights < self._min_p] = 0
+        index = _index_at(weights, self._random.random())
         return int(index if tokens is None else tokens[index])
 
 
-def _land(weights: Logits, share: float) -> int:
-    """The index at `share` of the weights' total. A running sum of them all would take longer."""
+def _index_at(weights: Logits, fraction: float) -> int:
+    """Where the running sum reaches `fraction` of the total. Going by blocks is quicker."""
     ends = np.add.reduceat(weights, range(0, len(weights), _BLOCK)).cumsum(dtype=np.float64)
-    block = int(ends.searchsorted(share * ends[-1], side="right"))
+    block = int(ends.searchsorted(fraction * ends[-1], side="right"))
     start = ends[block - 1] if block else 0
-    share = min((share * ends[-1] - start) / (ends[block] - start), _NEARLY_ALL)
+    fraction = min((fraction * ends[-1] - start) / (ends[block] - start), _NEARLY_ALL)
     ends = weights[block * _BLOCK :][:_BLOCK].cumsum(dtype=np.float64)
-    return block * _BLOCK + int(ends.searchsorted(share * ends[-1], side="right"))
+    return block * _BLOCK + int(ends.searchsorted(fraction * ends[-1], side="right"))
 
 
 def _likeliest(logits: Logits, count: int) -> Tokens:

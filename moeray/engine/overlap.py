@@ -18,8 +18,8 @@ _TRIAL_EVERY = 40  # steps
 _LEAST_GAIN = 0.03
 
 
-class _Record:
-    """The recent seconds a row for each choice, in steps of about one size."""
+class _Timings:
+    """The recent time per row of each choice, in steps of about one size."""
 
     def __init__(self) -> None:
         self.costs: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
@@ -30,14 +30,21 @@ class _Record:
         least_known = min(choices, key=lambda count: len(self.costs[count]))
         if len(self.costs[least_known]) < _SAMPLES:
             return least_known
-        best = min(choices, key=lambda n: median(self.costs[n]) * (1 + _LEAST_GAIN * (n > 1)))
+        best = min(choices, key=self._handicapped_cost)
         if self._steps % _TRIAL_EVERY:
             return best
         others = [count for count in choices if count != best]
         return others[self._steps // _TRIAL_EVERY % len(others)]
 
+    def _handicapped_cost(self, count: int) -> float:
+        """Cutting a step has to win clearly, or noise would decide."""
+        cost = median(self.costs[count])
+        return cost if count == 1 else cost * (1 + _LEAST_GAIN)
+
 
 class Overlap:
+    """The policy that chooses each step's number of micro-batches."""
+
     def __init__(
         self,
         fixed: int | None = 1,
@@ -46,18 +53,22 @@ class Overlap:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """Without a `fixed` count it adapts, whenever overlapping `could_pay`."""
-        self._fixed, self._could_pay, self._on_step, self._clock = fixed, could_pay, on_step, clock
-        self._records: defaultdict[int, _Record] = defaultdict(_Record)
+        self._fixed = fixed
+        self._could_pay = could_pay
+        self._on_step = on_step
+        self._clock = clock
+        self._timings: defaultdict[int, _Timings] = defaultdict(_Timings)
 
     @contextmanager
     def micro_batches(self, rows: int) -> Iterator[int]:
         """How many to use for the step that runs inside the block."""
         choices = [count for count in CHOICES if count * ALIGNMENT <= rows]
         if self._fixed or len(choices) < 2 or not self._could_pay():
-            yield (count := min(self._fixed or 1, max(rows // ALIGNMENT, 1)))
-        else:
-            record = self._records[rows.bit_length()]
-            count, start = record.choose(choices), self._clock()
+            count = min(self._fixed or 1, max(rows // ALIGNMENT, 1))
             yield count
-            record.costs[count].append((self._clock() - start) / rows)
+        else:
+            timings = self._timings[rows.bit_length()]
+            count, start = timings.choose(choices), self._clock()
+            yield count
+            timings.costs[count].append((self._clock() - start) / rows)
         self._on_step(count)

@@ -1,10 +1,9 @@
-"""Reads what a model is, settles how it is to be computed, and checks that it can be served."""
+"""Reads what a model is, decides how it is to be computed, and checks that it can be served."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from moeray.checkpoint.config import read_spec
-from moeray.checkpoint.files import ModelFiles, read_json_if_any
+from moeray.checkpoint.files import ModelFiles
 from moeray.checkpoint.layout import verify
 from moeray.checkpoint.pinned import PinnedCheckpoint
 from moeray.checkpoint.served_model import ServedModel
@@ -12,12 +11,12 @@ from moeray.checkpoint.tensors import Checkpoint
 from moeray.checkpoint.version import CheckpointVersion
 from moeray.errors import StartupError
 from moeray.model.spec import Precision, SavedLayerSpec
-from moeray.text.input_processor import read_sampling_defaults
-from moeray.text.tokenizer import Tokenizer
-from router_service.settings import Settings
+from moeray.settings import EngineSettings
+from moeray.text.sampling import read_sampling_defaults
+from moeray.text.tokenizer import load_tokenizer
 
 
-def describe_model(settings: Settings) -> ServedModel:
+def describe_model(settings: EngineSettings) -> ServedModel:
     files = ModelFiles.find(settings.model, settings.revision)
     spec = read_spec(files.folder)
     if settings.quantize:
@@ -41,7 +40,7 @@ def check_model(model: ServedModel, tensors: bool = True) -> None:
     if isinstance(spec, SavedLayerSpec):
         files.fetch()  # it is small, and the hub reads headers only from files of the usual names
     else:
-        _check_tokenizer(files.folder)
+        load_tokenizer(files.folder)
         read_sampling_defaults(files.folder)
     if tensors:
         verify(Checkpoint.outline(files), spec)
@@ -54,18 +53,3 @@ def fix_version(model: ServedModel) -> ServedModel:
         if read_spec(folder).with_format(model.spec.experts.format) != model.spec:
             raise StartupError(f"{model.files.folder / 'config.json'} changed during the start.")
     return replace(model, version=pinned.version)
-
-
-def _check_tokenizer(folder: Path) -> None:
-    """One that names code of its own is served only if transformers can read it without."""
-    code = read_json_if_any(folder / "tokenizer_config.json").get("auto_map")
-    try:
-        if Tokenizer(folder).hf_tokenizer is not None or not code:
-            return
-    except StartupError:
-        if not code:
-            raise
-    raise StartupError(
-        f"The tokenizer in {folder} needs remote code, as auto_map in tokenizer_config.json says, "
-        "and moeray runs none. It needs a tokenizer.json that transformers can read."
-    )
