@@ -90,9 +90,9 @@ def our_layer(spec, block):
         backend.new_bank(spec, slots),
     )
 
-    def run(x, choices, weights, out):
-        backend.gate(x, gate, choices, weights)
-        backend.mix(x, choices, weights, bank, out)
+    def run(x, topk_ids, weights, out):
+        backend.gate(x, gate, topk_ids, weights)
+        backend.fused_moe(x, topk_ids, weights, bank, out)
 
     return run
 
@@ -101,17 +101,17 @@ def compare(name, spec, block, bandwidth, peak):
     layer = our_layer(spec, block)
     for tokens in TOKENS:
         x = torch.randn(tokens, spec.hidden, dtype=torch.bfloat16, device=DEVICE)
-        choices = x.new_empty(tokens, spec.top_k, dtype=torch.int32)
+        topk_ids = x.new_empty(tokens, spec.top_k, dtype=torch.int32)
         out = torch.empty_like(x)
-        ours, theirs = partial(layer, x, choices, choices.float(), out), partial(block, x[None])
+        ours, theirs = partial(layer, x, topk_ids, topk_ids.float(), out), partial(block, x[None])
         ours()
         # Their gate is bfloat16, so a few of their tokens go to other experts.
         error = (out - theirs()[0]).float().norm(dim=1) / out.float().norm(dim=1)
         assert tokens < 16 or error.median() < 0.1, f"{name} is wrong at {tokens} tokens"
 
         our_time, their_time = wall_seconds(ours), wall_seconds(theirs)
-        read = len(choices.unique()) * spec.size(2)
-        reading, multiplying = read / bandwidth, 2 * choices.numel() * spec.parameters / peak
+        read = len(topk_ids.unique()) * spec.size(2)
+        reading, multiplying = read / bandwidth, 2 * topk_ids.numel() * spec.parameters / peak
         bound, goal = ("matrix", 0.6) if multiplying > reading else ("copy", 0.8 * (read >= 256e6))
         ratio, share = their_time / our_time, max(reading, multiplying) / device_seconds(ours)
         missed = ratio < (2 if tokens <= 64 else 1) or share < goal

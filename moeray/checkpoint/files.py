@@ -171,8 +171,8 @@ def _lacking_metadata(name: str, folder: Path) -> list[str]:
         return _absent(folder, metadata_files(folder, listing))
     if read_json_if_any(folder / "config.json").get("model_type") == LAYER_TYPE:
         return []
-    vocab_size = next((each for each in VOCABULARY_FILES if (folder / each).exists()), None)
-    return _absent(folder, ["config.json", "tokenizer_config.json", vocab_size or "tokenizer.json"])
+    vocabulary = next((each for each in VOCABULARY_FILES if (folder / each).exists()), None)
+    return _absent(folder, ["config.json", "tokenizer_config.json", vocabulary or "tokenizer.json"])
 
 
 def _may_lack_metadata(name: str, folder: Path) -> bool:

@@ -43,7 +43,7 @@ def group_assignments(
 
 
 @kernel
-def _share_out(counts: Array, holds: Array, paces: Array) -> Array:
+def _assign_rows(counts: Array, holds: Array, paces: Array) -> Array:
     """Rows [actors, experts]. Each piece of work goes to the holder that would finish it first."""
     actors, experts = holds.shape
     rows = np.zeros((actors, experts), np.int32)
@@ -76,7 +76,7 @@ def _group(topk_ids: Array, holds: Array, paces: Array) -> tuple[Array, Array, A
     counts = np.zeros(experts, np.int32)
     for expert in topk_ids.flat:
         counts[expert] += 1
-    shares = _share_out(counts, holds, paces)
+    unplaced = _assign_rows(counts, holds, paces)
 
     bounds = np.empty((actors, 4), np.int32)
     sizes = np.empty((min(topk_ids.size, holds.size), 2), np.int32)
@@ -85,11 +85,11 @@ def _group(topk_ids: Array, holds: Array, paces: Array) -> tuple[Array, Array, A
     for actor in range(actors):
         bounds[actor, 0], bounds[actor, 2] = group, row
         for expert in range(experts):
-            if shares[actor, expert]:
-                sizes[group, 0], sizes[group, 1] = expert, shares[actor, expert]
+            if unplaced[actor, expert]:
+                sizes[group, 0], sizes[group, 1] = expert, unplaced[actor, expert]
                 next_row[actor, expert] = row
                 group += 1
-                row += shares[actor, expert]
+                row += unplaced[actor, expert]
         bounds[actor, 1], bounds[actor, 3] = group, row
 
     tokens = np.empty(topk_ids.size, np.int32)
@@ -97,11 +97,11 @@ def _group(topk_ids: Array, holds: Array, paces: Array) -> tuple[Array, Array, A
     next_actor = np.zeros(experts, np.int32)
     for token in range(len(topk_ids)):
         for rank, expert in enumerate(topk_ids[token]):
-            while not shares[next_actor[expert], expert]:
+            while not unplaced[next_actor[expert], expert]:
                 next_actor[expert] += 1
             actor = next_actor[expert]
             rows[token, rank] = next_row[actor, expert]
             tokens[rows[token, rank]] = token
             next_row[actor, expert] += 1
-            shares[actor, expert] -= 1
+            unplaced[actor, expert] -= 1
     return bounds, sizes, tokens, rows, counts

@@ -27,7 +27,7 @@ Indices = NDArray[np.int32]
 Rows = NDArray[Any]  # [rows, hidden] in host memory, of `element_type(dtype)`
 
 Matrix = TypeVar("Matrix")
-Cache = TypeVar("Cache")
+KVCache = TypeVar("KVCache")
 Bank = TypeVar("Bank")
 Gate = TypeVar("Gate")
 Table = TypeVar("Table")
@@ -58,7 +58,7 @@ class SpanNorm:
     epsilon: float
 
 
-class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
+class Backend(Protocol[Matrix, Gate, KVCache, Table, Bank]):
     """One device's kernels, with its own layouts for matrices, caches and banks of experts.
 
     A back end keeps scratch memory, so one thread calls it at a time.
@@ -83,10 +83,10 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
     def pack_gate(self, spec: GateSpec, weight: Weight) -> Gate:
         """Prepare `weight` [experts, hidden] for `gate`, which computes in float32."""
 
-    def new_kv_cache(self, attention: AttentionSpec, pages: int) -> Cache:
+    def new_kv_cache(self, attention: AttentionSpec, pages: int) -> KVCache:
         """Reserve one layer's keys and values."""
 
-    def release_pages(self, cache: Cache, pages: range) -> None:
+    def release_pages(self, cache: KVCache, pages: range) -> None:
         """Nobody needs what these hold, so their memory may go back to the system."""
 
     def page_table(self, metadata: AttentionMetadata, key: Hashable) -> Table:
@@ -142,7 +142,7 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
     def copy_columns(self, x: Tensor, out: Tensor) -> None:
         """Copy each row of `x` into the end of that row of `out`."""
 
-    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Table, cache: Cache) -> None:
+    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Table, cache: KVCache) -> None:
         """Rotate queries in place, and store rotated keys and the values.
 
         qkv: [rows, qkv_width], all query heads, then key heads, then any value heads.
@@ -150,7 +150,7 @@ class Backend(Protocol[Matrix, Gate, Cache, Table, Bank]):
         """
 
     def attention(
-        self, qkv: Tensor, table: Table, cache: Cache, sinks: Tensor | None, out: Tensor
+        self, qkv: Tensor, table: Table, cache: KVCache, sinks: Tensor | None, out: Tensor
     ) -> None:
         """Attend causally from the queries in `qkv` into `out` [rows, heads * v_head_dim]."""
 

@@ -117,12 +117,12 @@ def _compile_once(compile: Callable[[Any], Any], cache: _DiskCache, signature: A
 
 
 @helper
-def share(total: int, part: int, parts: int) -> tuple[int, int]:
+def split_range(total: int, part: int, parts: int) -> tuple[int, int]:
     """The bounds of one of `parts` nearly equal pieces of `range(total)`."""
     return total * part // parts, total * (part + 1) // parts
 
 
 @helper
-def pieces(total: int, size: int) -> int:
+def cdiv(total: int, size: int) -> int:
     """How many pieces of at most `size` make up `total`."""
     return (total + size - 1) // size

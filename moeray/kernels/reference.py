@@ -15,8 +15,8 @@ from moeray.kernels.routing import route
 from moeray.kernels.slots import PlainSlots
 from moeray.model.spec import INT8_BLOCK, Activation, AttentionSpec, ExpertSpec, GateSpec
 from moeray.quant.formats import (
-    INT8_LEAST_STEP,
     INT8_MAX,
+    INT8_MIN_SCALE,
     INT8_SIGNS,
     INT8_WEIGHT_NORM,
     ExpertWeights,
@@ -29,7 +29,7 @@ Bank = tuple[Activation, dict[int, ExpertWeights]]
 
 
 @dataclass(frozen=True)
-class Cache:
+class KVCache:
     attention: AttentionSpec
     keys: Tensor  # [pages, PAGE_TOKENS, kv_heads, head_dim]
     values: Tensor  # [pages, PAGE_TOKENS, kv_heads, stored_v_head_dim]
@@ -52,8 +52,8 @@ class ReferenceBackend:
         offsets = None if bias is None else self.device.copy(bias)
         stored = Weight(self.device.copy(weight, self.dtype), bias=offsets)
         if self._int8:
-            codes, steps = _to_int8(weight.float(), INT8_WEIGHT_NORM - 2)
-            stored = Weight(codes, steps / INT8_BLOCK, offsets)
+            qweight, scales = _to_int8(weight.float(), INT8_WEIGHT_NORM - 2)
+            stored = Weight(qweight, scales / INT8_BLOCK, offsets)
         return lambda x: _activate(activation, _project(stored, x))
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
@@ -68,15 +68,15 @@ class ReferenceBackend:
         bias = torch.zeros(len(weight.values)) if weight.bias is None else weight.bias
         return spec, self.device.copy(weight.values), self.device.copy(bias)
 
-    def new_kv_cache(self, attention: AttentionSpec, pages: int) -> Cache:
+    def new_kv_cache(self, attention: AttentionSpec, pages: int) -> KVCache:
         shape = (pages, PAGE_TOKENS, attention.kv_heads)
-        return Cache(
+        return KVCache(
             attention,
             torch.empty(*shape, attention.head_dim, dtype=self.dtype),
             torch.empty(*shape, attention.stored_v_head_dim, dtype=self.dtype),
         )
 
-    def release_pages(self, cache: Cache, pages: range) -> None:
+    def release_pages(self, cache: KVCache, pages: range) -> None:
         pass
 
     def page_table(self, metadata: AttentionMetadata, key: Hashable) -> AttentionMetadata:
@@ -132,7 +132,7 @@ class ReferenceBackend:
         out[:, -x.shape[1] :] = x
 
     def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, table: AttentionMetadata, cache: Cache
+        self, qkv: Tensor, rotations: Tensor, table: AttentionMetadata, cache: KVCache
     ) -> None:
         queries, keys, values = _split_heads(qkv, cache.attention)
         for rows, positions, pages in _sequences(table):
@@ -141,12 +141,17 @@ class ReferenceBackend:
                 rotated = heads[..., : 2 * cos.shape[-1]]
                 a, b = rotated.chunk(2, dim=-1)
                 rotated.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
-            slots = pages[positions // PAGE_TOKENS], positions % PAGE_TOKENS
-            cache.keys[slots] = keys[rows].to(self.dtype)
-            cache.values[slots] = values[rows].to(self.dtype)
+            places = pages[positions // PAGE_TOKENS], positions % PAGE_TOKENS
+            cache.keys[places] = keys[rows].to(self.dtype)
+            cache.values[places] = values[rows].to(self.dtype)
 
     def attention(
-        self, qkv: Tensor, table: AttentionMetadata, cache: Cache, sinks: Tensor | None, out: Tensor
+        self,
+        qkv: Tensor,
+        table: AttentionMetadata,
+        cache: KVCache,
+        sinks: Tensor | None,
+        out: Tensor,
     ) -> None:
         spec = cache.attention
         queries, _, _ = _split_heads(qkv, spec)
@@ -154,9 +159,9 @@ class ReferenceBackend:
             end = int(positions[-1]) + 1
             window = spec.window or end
             seen = torch.arange(max(0, int(positions[0]) + 1 - window), end)
-            slots = pages[seen // PAGE_TOKENS], seen % PAGE_TOKENS
+            places = pages[seen // PAGE_TOKENS], seen % PAGE_TOKENS
             keys, values = (
-                stored[slots].float().repeat_interleave(spec.heads // spec.kv_heads, dim=1)
+                stored[places].float().repeat_interleave(spec.heads // spec.kv_heads, dim=1)
                 for stored in (cache.keys, cache.values)
             )
             if spec.latent:
@@ -166,8 +171,8 @@ class ReferenceBackend:
             scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(positions), 1)], -1)
-            shares = scores.softmax(-1)[..., : len(seen)] * spec.value_scale
-            out[rows] = torch.einsum("hqk,khd->qhd", shares, values).flatten(1)
+            probs = scores.softmax(-1)[..., : len(seen)] * spec.value_scale
+            out[rows] = torch.einsum("hqk,khd->qhd", probs, values).flatten(1)
 
     def gate(self, x: Tensor, gate: Gate, topk_ids: Tensor, topk_weights: Tensor) -> None:
         spec, weight, bias = gate
@@ -202,8 +207,8 @@ def _to_int8(rows: Tensor, most_norm: float = torch.inf) -> tuple[Tensor, Tensor
     blocks = functional.pad(rows, (0, -rows.shape[1] % INT8_BLOCK)).unflatten(1, (-1, INT8_BLOCK))
     rotated = (blocks * torch.tensor(INT8_SIGNS) @ rotation).flatten(1)
     norms = rotated.unflatten(1, (-1, 8, 2, 2)).norm(dim=(2, 4)).amax((1, 2))
-    steps = (rotated.abs().amax(1) / INT8_MAX).maximum(norms / most_norm).clamp(min=INT8_LEAST_STEP)
-    return (rotated * (1 / steps[:, None])).round().to(torch.int8), steps
+    scales = (rotated.abs().amax(1) / INT8_MAX).maximum(norms / most_norm).clamp(min=INT8_MIN_SCALE)
+    return (rotated * (1 / scales[:, None])).round().to(torch.int8), scales
 
 
 def _project(weight: Weight, x: Tensor) -> Tensor:

@@ -18,11 +18,11 @@ def route(logits: Tensor, spec: GateSpec, bias: Tensor | None, top_k: int) -> tu
         grouped = merits.view(len(logits), spec.groups, -1)
         losers = _ranking(grouped.topk(2).values.sum(-1))[:, spec.top_groups :, None]
         merits = grouped.scatter(1, losers.expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
-    experts = _ranking(merits)[:, :top_k]
-    weights = scores.gather(1, experts)
+    topk_ids = _ranking(merits)[:, :top_k]
+    topk_weights = scores.gather(1, topk_ids)
     if spec.normalise:
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return experts, weights * spec.scale
+        topk_weights = topk_weights / (topk_weights.sum(-1, keepdim=True) + 1e-20)
+    return topk_ids, topk_weights * spec.scale
 
 
 def _ranking(merits: Tensor) -> Tensor:

@@ -24,8 +24,8 @@ class Routing:
         """The Switch loss: experts x sum of (share of assignments x mean probability)."""
         scores = scores_of(self._differentiable_logits(), gate)
         probabilities = (scores / (scores.sum(1, keepdim=True) + 1e-20)).sum(0) / self._tokens
-        shares = self.load().to(scores.dtype) / (self._tokens * self.topk_ids.shape[1])
-        return len(shares) * (shares * probabilities).sum()
+        fractions = self.load().to(scores.dtype) / (self._tokens * self.topk_ids.shape[1])
+        return len(fractions) * (fractions * probabilities).sum()
 
     def z_loss(self) -> Tensor:
         return self._differentiable_logits().logsumexp(1).square().sum() / self._tokens

@@ -18,13 +18,13 @@ _aten: Any = torch.ops.aten
 class Experts(nn.Module):
     """For SwiGLU, `up` has the gate's rows and then the up matrix's."""
 
-    def __init__(self, spec: ExpertSpec, **placement: Any) -> None:
+    def __init__(self, spec: ExpertSpec, **factory_kwargs: Any) -> None:
         super().__init__()
         self.spec = spec
         rows = (1 + spec.activation.gated) * spec.width
 
         def stacked(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(spec.count, *shape, **placement))
+            return nn.Parameter(torch.empty(spec.count, *shape, **factory_kwargs))
 
         self.up, self.down = stacked(rows, spec.hidden), stacked(spec.hidden, spec.width)
         self.up_bias = stacked(rows) if spec.bias else None
@@ -38,12 +38,12 @@ class Experts(nn.Module):
             for parameter in [weight] if bias is None else [weight, bias]:
                 nn.init.uniform_(parameter, -bound, bound)
 
-    def forward(self, x: Tensor, topk_ids: Tensor, weights: Tensor) -> Tensor:
-        """Send each row of `x` to its `topk_ids` [rows, top_k], and add up by `weights`."""
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """Send each row of `x` to its `topk_ids` [rows, top_k], and add up by `topk_weights`."""
         holds = np.ones((1, self.spec.count), np.bool_)
         grouping = group_assignments(topk_ids.int().contiguous().cpu().numpy(), holds, np.ones(1))
         order = torch.from_numpy(grouping.rows.ravel().argsort()).to(x.device)
-        tokens, shares = order // topk_ids.shape[1], weights.flatten()[order, None]
+        tokens, row_weights = order // topk_ids.shape[1], topk_weights.flatten()[order, None]
         kind, device = self.spec.activation.kind, x.device.type
         if torch.is_autocast_enabled(device):
             x = x.to(torch.get_autocast_dtype(device))
@@ -51,11 +51,13 @@ class Experts(nn.Module):
             raise TypeError(f"The input is {x.dtype}, but the layer is {self.up.dtype}.")
         parameters = self.up, self.up_bias, self.down, self.down_bias
         with torch.autocast(device, enabled=False):
-            out: Tensor = _mix(x, shares, *parameters, tokens, grouping.counts.tolist(), kind)
+            out: Tensor = _grouped_experts(
+                x, row_weights, *parameters, tokens, grouping.counts.tolist(), kind
+            )
         return out
 
 
-class _Mix(torch.autograd.Function):
+class _GroupedExperts(torch.autograd.Function):
     """Each expert is finished while its rows are in the cache, and writes its gradients in place.
 
     Autograd would make a gradient of the whole input for each expert, and then copy all of theirs.
@@ -65,7 +67,7 @@ class _Mix(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        shares: Tensor,
+        row_weights: Tensor,
         up: Tensor,
         up_bias: Tensor | None,
         down: Tensor,
@@ -74,22 +76,27 @@ class _Mix(torch.autograd.Function):
         counts: list[int],
         kind: ActivationKind,
     ) -> Tensor:
-        out, befores = torch.zeros_like(x, dtype=shares.dtype), []
-        for expert, own, share in _groups(counts, tokens, shares):
-            before = _linear(x.index_select(0, own), up, up_bias, expert)
+        out, preactivations = torch.zeros_like(x, dtype=row_weights.dtype), []
+        for expert, rows, row_weight in _groups(counts, tokens, row_weights):
+            preactivation = _linear(x.index_select(0, rows), up, up_bias, expert)
             out.index_add_(
-                0, own, _linear(_activate(kind, before), down, down_bias, expert) * share
+                0,
+                rows,
+                _linear(_activate(kind, preactivation), down, down_bias, expert) * row_weight,
             )
-            befores += [before] * any(ctx.needs_input_grad)
+            preactivations += [preactivation] * any(ctx.needs_input_grad)
         ctx.counts, ctx.kind = counts, kind
-        ctx.save_for_backward(x, shares, up, up_bias, down, down_bias, tokens, *befores)
+        ctx.save_for_backward(x, row_weights, up, up_bias, down, down_bias, tokens, *preactivations)
         return out.to(x.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, shares, up, up_bias, down, down_bias, tokens, *befores = ctx.saved_tensors
-        d_x, d_shares = torch.zeros_like(x, dtype=shares.dtype), torch.empty_like(shares)
+        x, row_weights, up, up_bias, down, down_bias, tokens, *preactivations = ctx.saved_tensors
+        d_x, d_row_weights = (
+            torch.zeros_like(x, dtype=row_weights.dtype),
+            torch.empty_like(row_weights),
+        )
         idle = [expert for expert, count in enumerate(ctx.counts) if not count]
         d_up, d_up_bias, d_down, d_down_bias = (
             _gradient_for(parameter, idle) if needed else None
@@ -97,22 +104,28 @@ class _Mix(torch.autograd.Function):
                 (up, up_bias, down, down_bias), ctx.needs_input_grad[2:], strict=False
             )
         )
-        groups = _groups(ctx.counts, tokens, shares, d_shares)
+        groups = _groups(ctx.counts, tokens, row_weights, d_row_weights)
         with torch.autocast(x.device.type, enabled=False):
-            for (expert, own, share, d_share), before in zip(groups, befores, strict=True):
-                d_rows, inner = d_out.index_select(0, own), _activate(ctx.kind, before)
+            for (expert, rows, row_weight, d_row_weight), preactivation in zip(
+                groups, preactivations, strict=True
+            ):
+                d_rows, inner = d_out.index_select(0, rows), _activate(ctx.kind, preactivation)
                 d_inner = d_rows @ down[expert].to(x.dtype)  # as if the share were 1
-                torch.sum(d_inner * inner, 1, keepdim=True, dtype=share.dtype, out=d_share)
+                torch.sum(
+                    d_inner * inner, 1, keepdim=True, dtype=row_weight.dtype, out=d_row_weight
+                )
                 if down_bias is not None:
-                    d_share += d_rows @ down_bias[expert, :, None].to(x.dtype)
-                d_before = _activation_backward(ctx.kind, d_inner.mul_(share), before)
-                _fill(d_down, d_down_bias, expert, d_rows.mul_(share), inner)
-                _fill(d_up, d_up_bias, expert, d_before, x.index_select(0, own))
-                d_x.index_add_(0, own, (d_before @ up[expert].to(x.dtype)).to(d_x.dtype))
-        return d_x, d_shares, d_up, d_up_bias, d_down, d_down_bias, None, None, None
+                    d_row_weight += d_rows @ down_bias[expert, :, None].to(x.dtype)
+                d_preactivation = _activation_backward(
+                    ctx.kind, d_inner.mul_(row_weight), preactivation
+                )
+                _fill(d_down, d_down_bias, expert, d_rows.mul_(row_weight), inner)
+                _fill(d_up, d_up_bias, expert, d_preactivation, x.index_select(0, rows))
+                d_x.index_add_(0, rows, (d_preactivation @ up[expert].to(x.dtype)).to(d_x.dtype))
+        return d_x, d_row_weights, d_up, d_up_bias, d_down, d_down_bias, None, None, None
 
 
-_mix: Any = _Mix.apply
+_grouped_experts: Any = _GroupedExperts.apply
 
 
 def _groups(counts: list[int], *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
@@ -126,23 +139,25 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, expert: int) -> Tens
     return functional.linear(x, weight[expert].to(x.dtype), offsets)
 
 
-def _activate(kind: ActivationKind, before: Tensor) -> Tensor:
+def _activate(kind: ActivationKind, preactivation: Tensor) -> Tensor:
     if kind == "swiglu":
-        gate, up = before.chunk(2, 1)
+        gate, up = preactivation.chunk(2, 1)
         return functional.silu(gate).mul_(up)
-    return before.relu() if kind == "relu" else functional.gelu(before)
+    return preactivation.relu() if kind == "relu" else functional.gelu(preactivation)
 
 
-def _activation_backward(kind: ActivationKind, d_after: Tensor, before: Tensor) -> Tensor:
+def _activation_backward(kind: ActivationKind, d_inner: Tensor, preactivation: Tensor) -> Tensor:
     if kind == "swiglu":
-        gate, up = before.chunk(2, 1)
+        gate, up = preactivation.chunk(2, 1)
         return torch.cat(
-            [_aten.silu_backward(d_after * up, gate), functional.silu(gate).mul_(d_after)], 1
+            [_aten.silu_backward(d_inner * up, gate), functional.silu(gate).mul_(d_inner)], 1
         )
-    d_before: Tensor = (
-        d_after * (before > 0) if kind == "relu" else _aten.gelu_backward(d_after, before)
+    d_preactivation: Tensor = (
+        d_inner * (preactivation > 0)
+        if kind == "relu"
+        else _aten.gelu_backward(d_inner, preactivation)
     )
-    return d_before
+    return d_preactivation
 
 
 def _gradient_for(parameter: Tensor, idle: list[int]) -> Tensor:

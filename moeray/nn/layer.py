@@ -78,14 +78,16 @@ class MoE(nn.Module):
         rows, exact = x.reshape(-1, hidden), torch.promote_types(x.dtype, torch.float32)
         with torch.autocast(x.device.type, enabled=False):
             logits = functional.linear(rows.to(exact), self.gate.weight.to(exact))
-            topk_ids, weights = route(logits, self.config.gate, self.choice_bias, self.config.top_k)
+            topk_ids, topk_weights = route(
+                logits, self.config.gate, self.choice_bias, self.config.top_k
+            )
         real = slice(None) if mask is None else mask.flatten().bool()
-        self._note(
+        self._record(
             Routing(logits[real], topk_ids[real], self.training and not torch.is_grad_enabled())
         )
-        out: Tensor = self.experts(rows, topk_ids, weights)
+        out: Tensor = self.experts(rows, topk_ids, topk_weights)
         if self.shared:
-            everyone = torch.zeros_like(topk_ids[:, :1]), torch.ones_like(weights[:, :1])
+            everyone = torch.zeros_like(topk_ids[:, :1]), torch.ones_like(topk_weights[:, :1])
             out = out + self.shared(rows, *everyone)
         return out.view(x.shape)
 
@@ -155,7 +157,7 @@ class MoE(nn.Module):
             self.choice_bias = bias.to(self.choice_bias.device)
         return self
 
-    def _note(self, routing: Routing) -> None:
+    def _record(self, routing: Routing) -> None:
         if torch._C._current_graph_task_id() != -1:  # a checkpoint's recomputation, in backward
             return
         self._last = routing

@@ -25,7 +25,7 @@ INT8_SIGNS = tuple(
     1.0 - 2 * (0x243F6A8885A308D313198A2E03707344 >> n & 1) for n in range(INT8_BLOCK)
 )
 INT8_MAX = 127
-INT8_LEAST_STEP = 1e-18  # or the squares in a norm could vanish
+INT8_MIN_SCALE = 1e-18  # or the squares in a norm could vanish
 ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
 INT8_WEIGHT_NORM = 204  # of 16 codes that a CPU adds in 16 bits: see kernels/cpu/int8.py
 

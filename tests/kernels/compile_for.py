@@ -56,11 +56,11 @@ def launch_experts(backend, spec, rows):
     gate = Weight(empty(experts.count, hidden), bias=spec.gate.bias and empty(experts.count))
     tokens = -(-rows * experts.count // (2 * experts.top_k))  # so that groups need this tile
     x, weights = empty(tokens, hidden, dtype=backend.dtype), empty(tokens, experts.top_k)
-    choices = empty(tokens, experts.top_k, dtype=torch.int32)
-    backend.gate(empty(tokens, hidden), backend.pack_gate(spec.gate, gate), choices, weights)
+    topk_ids = empty(tokens, experts.top_k, dtype=torch.int32)
+    backend.gate(empty(tokens, hidden), backend.pack_gate(spec.gate, gate), topk_ids, weights)
     slot = empty(backend.expert_bytes(experts), dtype=torch.uint8)
     bank = backend.new_bank(experts, dict.fromkeys(range(experts.count), slot))
-    backend.mix(x, choices, weights, bank, empty(tokens, hidden))
+    backend.fused_moe(x, topk_ids, weights, bank, empty(tokens, hidden))
 
 
 def describe(kernel, constants):

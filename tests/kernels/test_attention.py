@@ -12,7 +12,7 @@ from moeray.kernels.reference import ReferenceBackend
 from moeray.model.spec import AttentionSpec, MLASpec, RopeSpec
 from tests.support.backends import (
     BACKENDS,
-    BF16_STEP,
+    BF16_EPSILON,
     blank,
     cases,
     every_path,
@@ -61,7 +61,7 @@ def attention_spec(kv_heads=1, group=3, key=22, value=70, window=None, kind="pla
 
 def tolerance(dtype):
     """Values reach about 4. Rotated keys are rounded, and on most paths queries and shares too."""
-    return {"atol": 1e-5 if dtype == torch.float32 else 8 * BF16_STEP, "rtol": 0}
+    return {"atol": 1e-5 if dtype == torch.float32 else 8 * BF16_EPSILON, "rtol": 0}
 
 
 @every_path

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 ASSEMBLY = """
 import numpy as np
 from numba import typeof, types
-from moeray.kernels.cpu.product import grouped_product
+from moeray.kernels.cpu.grouped_gemm import grouped_gemm
 
 def empty(dimensions, dtype):
     return typeof(np.zeros((1,) * dimensions, dtype))
@@ -31,16 +31,14 @@ signature = (
     empty(3, np.float32), empty(1, np.float32),
 )
 signature = empty(1, np.int64), types.boolean, typeof(1), types.StarArgTuple(signature)
-grouped_product.compile(signature)
-print(grouped_product.inspect_asm(signature))
+grouped_gemm.compile(signature)
+print(grouped_gemm.inspect_asm(signature))
 """
 
 
 def test_kernels_are_right_when_loaded_from_disk():
     """What Numba stores is optimised once more than what it runs after compiling."""
-    tests = [
-        Path(__file__).with_name(f"test_{name}.py") for name in ("products", "int8", "attention")
-    ]
+    tests = [Path(__file__).with_name(f"test_{name}.py") for name in ("gemm", "int8", "attention")]
     run = [sys.executable, "-m", "pytest", "-q", "-x", "-m", "not triton", *tests]
     run += ["-p", "no:cacheprovider", "-k", "reference"]
     for _ in range(2):
@@ -74,7 +72,7 @@ group_assignments(np.zeros((1, 1), np.int32), np.ones((1, 1), bool), np.ones(1))
 CODED = """
 import torch
 from tests.support.backends import BACKENDS
-from tests.support.products import mix, random_layer
+from tests.support.gemm import mix, random_layer
 
 torch.manual_seed(0)
 for format in "fp8", "mxfp4":

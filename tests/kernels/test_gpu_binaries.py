@@ -14,10 +14,10 @@ pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}  # the most for one thread block
 KERNELS = {
-    *("add_and_norm", "norm_spans", "rotate_and_store", "paged_attention"),
-    *("gate", "group_by_expert", "product", "weighted_sum"),
+    *("add_rms_norm", "norm_spans", "rotate_and_store", "paged_attention"),
+    *("gate", "group_by_expert", "grouped_gemm", "weighted_sum"),
 }
-INT8 = {"gate", "group_by_expert", "quantise_rows", "product", "weighted_sum"}
+INT8 = {"gate", "group_by_expert", "quantise_rows", "grouped_gemm", "weighted_sum"}
 
 
 def compile_for(architectures, dtype, families):
@@ -40,7 +40,7 @@ def test_mimo_and_granite_fit_and_use_the_tensor_cores_on_ampere_and_hopper():
         assert [kernel for kernel in kernels if kernel["spilled"] > 64] == []
         for kernel in kernels:
             # One kind of instruction at every height is what keeps a row's bits.
-            if kernel["name"] in ("product", "paged_attention"):
+            if kernel["name"] in ("grouped_gemm", "paged_attention"):
                 assert kernel["multiplies"] == [[instruction, "k16"]], kernel
                 assert kernel["streams"], kernel
 
@@ -55,5 +55,5 @@ def test_every_family_fits_even_on_a_small_gpu(dtype):
 def test_int8_uses_the_tensor_cores_too():
     for kernels in compile_for([80, 90], "int8", ["granitemoe", "mixtral"]):
         assert [kernel for kernel in kernels if kernel["spilled"] > 64] == []
-        products = (kernel for kernel in kernels if kernel["name"] == "product")
-        assert {depth for kernel in products for _, depth in kernel["multiplies"]} == {"k32"}
+        gemms = (kernel for kernel in kernels if kernel["name"] == "grouped_gemm")
+        assert {depth for kernel in gemms for _, depth in kernel["multiplies"]} == {"k32"}

@@ -15,23 +15,23 @@ from moeray.kernels.grouping import group_assignments
 )
 def test_every_assignment_runs_once_on_a_holder(tokens, experts, actors, copies, seed):
     random = np.random.default_rng(seed)
-    choices = random.random((tokens, experts)).argsort()[:, :4].astype(np.int32)
+    topk_ids = random.random((tokens, experts)).argsort()[:, :4].astype(np.int32)
     holds = random.random((actors, experts)) < copies
     holds[random.integers(actors, size=experts), np.arange(experts)] = True
 
-    grouping = group_assignments(choices, holds, random.uniform(0.1, 3, actors))
+    grouping = group_assignments(topk_ids, holds, random.uniform(0.1, 3, actors))
 
     work = [
         (actor, expert, token)
         for actor, groups in grouping.groups.items()
         for expert, token in zip(np.repeat(*groups.sizes.T), groups.tokens, strict=True)
     ]
-    assert sorted(grouping.rows.ravel()) == list(range(choices.size)) == list(range(len(work)))
+    assert sorted(grouping.rows.ravel()) == list(range(topk_ids.size)) == list(range(len(work)))
     for (token, rank), row in np.ndenumerate(grouping.rows):
-        assert work[row][1:] == (choices[token, rank], token)
+        assert work[row][1:] == (topk_ids[token, rank], token)
     assert all(holds[actor, expert] for actor, expert, _ in work)
     assert all(len(groups.tokens) for groups in grouping.groups.values())
-    assert grouping.counts.tolist() == np.bincount(choices.ravel(), minlength=experts).tolist()
+    assert grouping.counts.tolist() == np.bincount(topk_ids.ravel(), minlength=experts).tolist()
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,8 @@ def test_every_assignment_runs_once_on_a_holder(tokens, experts, actors, copies,
     ],
 )
 def test_replicas_share_by_what_the_work_costs_them(tokens, experts, paces, rows):
-    choices = np.tile(np.arange(experts, dtype=np.int32), (tokens, 1))
-    grouping = group_assignments(choices, np.ones((2, 32), bool), np.array(paces, float))
+    topk_ids = np.tile(np.arange(experts, dtype=np.int32), (tokens, 1))
+    grouping = group_assignments(topk_ids, np.ones((2, 32), bool), np.array(paces, float))
     assert [len(groups.tokens) for groups in grouping.groups.values()] == rows
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from moeray.kernels.cpu.int8 import quantise_expert
 from moeray.quant.formats import INT8_SIGNS
 from tests.support.backends import BACKENDS, TRITON, cases
-from tests.support.products import linear, mix, random_layer
+from tests.support.gemm import linear, mix, random_layer
 
 every_path = pytest.mark.parametrize("path", ["portable", "dot", TRITON])
 

@@ -23,7 +23,7 @@ BACKENDS = {
     ),
 }
 TRITON = pytest.param("triton", marks=pytest.mark.triton)
-BF16_STEP = 2**-8  # the most that rounding to bfloat16 changes a value, relative to it
+BF16_EPSILON = 2**-8  # the most that rounding to bfloat16 changes a value, relative to it
 
 every_path = pytest.mark.parametrize(
     ("path", "dtype"),

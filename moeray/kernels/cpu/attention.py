@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from moeray.kernels.cpu.arrays import address_of
-from moeray.kernels.cpu.cache import keys_as_values
 from moeray.kernels.cpu.calls import threaded
+from moeray.kernels.cpu.kv_cache import keys_as_values
 from moeray.kernels.cpu.panels import PANEL
 from moeray.kernels.cpu.staging import clear_row, copy_row
 from moeray.kernels.cpu.tile import TILE_ROWS, tile
@@ -21,12 +21,12 @@ from moeray.kernels.cpu.vectors import (
     load,
     maximum,
     only_lanes,
-    spread,
+    splat,
     store,
     total,
 )
 from moeray.kernels.interface import PAGE_TOKENS
-from moeray.kernels.jit import Array, helper, pieces, share
+from moeray.kernels.jit import Array, cdiv, helper, split_range
 
 QUERY_ROWS = 8 * TILE_ROWS  # of the heads that share a key head; they go through the cache together
 SPAN_PAGES = 8
@@ -36,32 +36,32 @@ _LOWEST = np.finfo(np.float32).min
 
 @helper
 def _multiply(x: Array, panel: Array, out: Array, accumulate: bool, upcoming: Array) -> None:
-    tiles = pieces(len(x), TILE_ROWS)
+    tiles = cdiv(len(x), TILE_ROWS)
     for number in range(tiles):
-        low, high = share(len(x), number, tiles)
+        low, high = split_range(len(x), number, tiles)
         rows = _IN_ORDER[: high - low]
         tile(x[low:], rows, panel, out[low:], accumulate, address_of(upcoming), number, tiles)
 
 
 @helper
 def _advance_softmax(
-    scores: Array, first: int, end: int, scale: float, state: Array, shares: Array, sums: Array
+    scores: Array, first: int, end: int, scale: float, state: Array, probs: Array, sums: Array
 ) -> None:
-    """Turn one query's `scores[first:end]` into unnormalised `shares`, which are zero elsewhere.
+    """Turn one query's `scores[first:end]` into unnormalised `probs`, which are zero elsewhere.
 
     `state` holds the highest score and the shares' sum so far, and `sums` the weighted values.
     Both are rescaled to the new highest score.
     """
-    highest = spread(state[0])
+    highest = splat(state[0])
     for start in range(0, len(scores), LANES):
         visible = only_lanes(load(scores, start) * scale, first - start, end - start)
         store(scores, start, visible)
         highest = maximum(visible, highest)
     top = largest(highest)
-    added = spread(0.0)
+    added = splat(0.0)
     for start in range(0, len(scores), LANES):
         weights = exp(load(scores, start) - top)
-        store(shares, start, weights)
+        store(probs, start, weights)
         added += weights
     decay = np.float32(math.exp(state[0] - top))
     state[0], state[1] = top, state[1] * decay + total(added)
@@ -80,7 +80,7 @@ def _attend_block(
     values: Array,
     latent: tuple[int, int, int],
     scores: Array,
-    shares: Array,
+    probs: Array,
     states: Array,
     sums: Array,
 ) -> None:
@@ -93,7 +93,7 @@ def _attend_block(
     group = rows // len(positions)
     end = positions[-1] + 1
     first_page = max(positions[0] + 1 - window, 0) // PAGE_TOKENS
-    end_page = pieces(end, PAGE_TOKENS)
+    end_page = cdiv(end, PAGE_TOKENS)
     part, latent_start, latent_width = latent
     for span in range(first_page - first_page % SPAN_PAGES, end_page, SPAN_PAGES):
         low = max(span, first_page)
@@ -103,11 +103,11 @@ def _attend_block(
             first_values = values[part if latent_width else used[0], 0]
             upcoming = keys[used[index + 1]] if index + 1 < len(used) else first_values
             _multiply(queries, keys[page], scores[:, index * PAGE_TOKENS :], False, upcoming)
-        width = min(len(used) * PAGE_TOKENS, pieces(end - origin, LANES) * LANES)
+        width = min(len(used) * PAGE_TOKENS, cdiv(end - origin, LANES) * LANES)
         for row in range(rows):
             seen = positions[row // group] + 1 - origin
             _advance_softmax(
-                scores[row, :width], seen - window, seen, scale, states[row], shares[row], sums[row]
+                scores[row, :width], seen - window, seen, scale, states[row], probs[row], sums[row]
             )
         for index, page in enumerate(used):
             tokens = min(end - origin - index * PAGE_TOKENS, PAGE_TOKENS)
@@ -117,8 +117,8 @@ def _attend_block(
                 upcoming = keys[pages[min(span + SPAN_PAGES, end_page - 1)]]
                 if index + 1 < len(used) and not latent_width:
                     upcoming = values[used[index + 1], panel]
-                weights = shares[:rows, index * PAGE_TOKENS :]
-                stored = panels[panel, : pieces(tokens, per_word)]
+                weights = probs[:rows, index * PAGE_TOKENS :]
+                stored = panels[panel, : cdiv(tokens, per_word)]
                 _multiply(weights, stored, sums[:, panel * PANEL :], True, upcoming)
 
 
@@ -143,7 +143,7 @@ def paged_attention(
     out: Array,
     queries: Array,
     scores: Array,
-    shares: Array,
+    probs: Array,
     states: Array,
     sums: Array,
 ) -> None:
@@ -181,7 +181,7 @@ def paged_attention(
                     values[:, head],
                     latent,
                     scores[part],
-                    shares[part],
+                    probs[part],
                     states[part],
                     sums[part],
                 )

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from moeray.kernels.cpu.attention import QUERY_ROWS, SPAN_PAGES, paged_attention
-from moeray.kernels.cpu.cache import Cache, rotate_and_store
-from moeray.kernels.cpu.gating import choose_experts
+from moeray.kernels.cpu.gating import select_experts
 from moeray.kernels.cpu.int8 import quantise
+from moeray.kernels.cpu.kv_cache import KVCache, rotate_and_store
 from moeray.kernels.cpu.matrices import Bank, Layout, Matrix, SlotLayout, pack_matrices
 from moeray.kernels.cpu.panels import PANEL
 from moeray.kernels.cpu.rounding import platform_suffix
 from moeray.kernels.cpu.rows import (
-    add_and_norm,
+    add_rms_norm,
     convert,
+    embed,
     locate,
-    look_up,
     norm_spans,
     place_blocks,
     weighted_sum,
@@ -96,10 +96,10 @@ class CpuBackend:
         layout = Layout(count, hidden, torch.float32, bias=weight.bias is not None)
         return spec, pack_matrices(layout, [[weight]]), choice_bias
 
-    def new_kv_cache(self, attention: AttentionSpec, pages: int) -> Cache:
-        return Cache.reserve(attention, pages, self._stored, self._threads)
+    def new_kv_cache(self, attention: AttentionSpec, pages: int) -> KVCache:
+        return KVCache.reserve(attention, pages, self._stored, self._threads)
 
-    def release_pages(self, cache: Cache, pages: range) -> None:
+    def release_pages(self, cache: KVCache, pages: range) -> None:
         for arena in cache.paged:
             arena.give_back(pages)
 
@@ -134,7 +134,7 @@ class CpuBackend:
     def embed(
         self, tokens: Indices, table: Tensor, scale: float, residual: Tensor, update: Tensor
     ) -> None:
-        look_up(tokens, as_array(table), float(scale), as_array(residual), as_array(update))
+        embed(tokens, as_array(table), float(scale), as_array(residual), as_array(update))
 
     def add_rms_norm(
         self,
@@ -147,7 +147,7 @@ class CpuBackend:
     ) -> None:
         stream = as_array(residual)
         self._run(
-            add_and_norm,
+            add_rms_norm,
             self._threads_for(len(stream)),
             stream,
             as_array(update),
@@ -166,13 +166,13 @@ class CpuBackend:
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         rows = as_array(x)
         groups = one_group(len(rows))
-        self._runner.multiply(self._threads, rows, groups, matrix, self._operand, as_array(out))
+        self._runner.gemm(self._threads, rows, groups, matrix, self._operand, as_array(out))
 
     def linear_by_head(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         rows, heads = len(x), len(matrix.addresses)
         products = self._scratch("by head", heads * rows, (matrix.outputs,), np.float32)
         inputs = as_array(x).reshape(rows * heads, -1)
-        self._runner.multiply(
+        self._runner.gemm(
             self._threads, inputs, by_head(rows, heads), matrix, self._operand, products
         )
         self._run(place_blocks, self._threads_for(rows), products, as_array(out), 0)
@@ -182,7 +182,7 @@ class CpuBackend:
         self._run(place_blocks, self._threads_for(len(x)), as_array(x), as_array(out), first)
 
     def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, table: AttentionMetadata, cache: Cache
+        self, qkv: Tensor, rotations: Tensor, table: AttentionMetadata, cache: KVCache
     ) -> None:
         spec = cache.attention
         width = padded(max(spec.head_dim, spec.v_head_dim), PANEL)
@@ -203,7 +203,12 @@ class CpuBackend:
         )
 
     def attention(
-        self, qkv: Tensor, table: AttentionMetadata, cache: Cache, sinks: Tensor | None, out: Tensor
+        self,
+        qkv: Tensor,
+        table: AttentionMetadata,
+        cache: KVCache,
+        sinks: Tensor | None,
+        out: Tensor,
     ) -> None:
         spec, threads = cache.attention, self._threads
         group = spec.heads // spec.kv_heads
@@ -230,7 +235,7 @@ class CpuBackend:
             as_array(out),
             self._scratch("queries", threads, (rows, padded(spec.head_dim)), self._operand),
             self._scratch("scores", threads, (rows, span), np.float32),
-            self._scratch("shares", threads, (rows, span), self._operand),
+            self._scratch("probs", threads, (rows, span), self._operand),
             self._scratch("states", threads, (rows, 2), np.float32),
             self._scratch("sums", threads, (rows, padded(spec.v_head_dim, PANEL)), np.float32),
         )
@@ -239,9 +244,9 @@ class CpuBackend:
         rows, (spec, matrix, choice_bias) = as_array(x), gate
         threads = self._threads_for(len(rows) * matrix.example.shape[1])
         logits = self._scratch("logits", len(rows), (matrix.outputs,), np.float32)
-        self._runner.multiply(threads, rows, one_group(len(rows)), matrix, np.float32, logits)
+        self._runner.gemm(threads, rows, one_group(len(rows)), matrix, np.float32, logits)
         self._run(
-            choose_experts,
+            select_experts,
             self._threads_for(len(rows)),
             logits,
             choice_bias,
@@ -257,9 +262,9 @@ class CpuBackend:
 
     def to_host(self, x: Tensor) -> Rows:
         rows = as_array(x)
-        exported = self._scratch("exported", len(rows), rows.shape[1:], self._stored)
-        convert(rows, exported)
-        return exported
+        rounded = self._scratch("to host", len(rows), rows.shape[1:], self._stored)
+        convert(rows, rounded)
+        return rounded
 
     def run_experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:
         if self._threads > 1:  # or Numba would wake a thread for every core, not just our share
@@ -267,9 +272,9 @@ class CpuBackend:
         count = len(groups.tokens)
         inner = self._scratch("inner", count, (bank.gate_up.outputs,), self._stored)
         operand = np.float32 if bank.down.is_coded else self._operand
-        self._runner.multiply(self._threads, x, groups, bank.gate_up, operand, inner)
+        self._runner.gemm(self._threads, x, groups, bank.gate_up, operand, inner)
         in_order = Groups(groups.sizes, one_group(count).tokens)
-        self._runner.multiply(self._threads, inner, in_order, bank.down, operand, out)
+        self._runner.gemm(self._threads, inner, in_order, bank.down, operand, out)
 
     def combine(self, parts: Sequence[Rows], rows: Indices, weights: Tensor, out: Tensor) -> None:
         sources = self._scratch("sources", len(parts), (2,), np.int64)

@@ -111,9 +111,10 @@ def _bind(typing: Any, body: Any, arguments: Any, place: Any) -> Any:
         entry = ir.Function(b.module, convention.get_function_type(types.none, _ENTRY_TYPES), "run")
         entry.linkage = "internal"
         inside = ir.IRBuilder(entry.append_basic_block())
-        *share, address = convention.get_arguments(entry)
+        *part_and_parts, address = convention.get_arguments(entry)
         stored = inside.load(inside.inttoptr(address, kind.as_pointer()))
-        context.get_function(body, signature)(inside, share + cgutils.unpack_tuple(inside, stored))
+        unpacked = cgutils.unpack_tuple(inside, stored)
+        context.get_function(body, signature)(inside, part_and_parts + unpacked)
         convention.return_native_none(inside)
         return cgutils.pack_array(b, [b.ptrtoint(entry, I64), I64(words)])
 

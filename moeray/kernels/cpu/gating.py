@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from moeray.kernels.cpu.calls import threaded
-from moeray.kernels.jit import Array, helper, share
+from moeray.kernels.jit import Array, helper, split_range
 
 _ONE = np.float32(1)
 
@@ -48,7 +48,7 @@ def _score(logit: float, top: float, sigmoid: bool) -> np.float32:
 
 
 @threaded
-def choose_experts(
+def select_experts(
     part: int,
     parts: int,
     logits: Array,
@@ -57,13 +57,13 @@ def choose_experts(
     normalise: bool,
     scale: float,
     top_groups: int,
-    experts: Array,
-    weights: Array,
+    topk_ids: Array,
+    topk_weights: Array,
     merits: Array,
     totals: Array,
 ) -> None:
     """See `Backend.gate`. Scratch: `merits` [threads, experts], `totals` [threads, groups]."""
-    first, end = share(len(logits), part, parts)
+    first, end = split_range(len(logits), part, parts)
     own = merits[part]
     for row in range(first, end):
         top, total = logits[row, 0], _ONE
@@ -80,11 +80,11 @@ def choose_experts(
             )
         if totals.shape[1] > 1:
             _rule_out_groups(own, totals[part], top_groups)
-        values = weights[row]
-        _rank(own, experts[row], values)
+        values = topk_weights[row]
+        _rank(own, topk_ids[row], values)
 
         chosen = np.float32(0)
-        for rank, expert in enumerate(experts[row]):
+        for rank, expert in enumerate(topk_ids[row]):
             values[rank] = _score(logits[row, expert], top, sigmoid)
             chosen += values[rank]
         denominator = chosen + np.float32(1e-20) if normalise else total

@@ -41,7 +41,7 @@ from moeray.kernels.cpu.vectors import (
     largest,
     load,
     maximum,
-    spread,
+    splat,
     store,
     swapped,
     total,
@@ -50,8 +50,8 @@ from moeray.kernels.devices import as_array
 from moeray.kernels.jit import Array, helper, kernel
 from moeray.model.spec import INT8_BLOCK
 from moeray.quant.formats import (
-    INT8_LEAST_STEP,
     INT8_MAX,
+    INT8_MIN_SCALE,
     INT8_SIGNS,
     INT8_WEIGHT_NORM,
     ROUNDER,
@@ -101,11 +101,11 @@ def _rotate(b: Builder, source: ArrayValue, start: Value, target: ArrayValue) ->
 @helper
 def _rotate_row(source: Array, rotated: Array) -> np.float32:
     """Returns the step at which its codes just fit, or NaN if it is not finite."""
-    peak = guard = spread(0.0)
+    peak = guard = splat(0.0)
     for start in range(0, len(rotated), INT8_BLOCK):
         sizes = _rotate(source, start, rotated)
         peak, guard = maximum(sizes, peak), guard + sizes * 0.0
-    return np.float32(max(largest(peak) / INT8_MAX, INT8_LEAST_STEP) + total(guard))
+    return np.float32(max(largest(peak) / INT8_MAX, INT8_MIN_SCALE) + total(guard))
 
 
 @instruction(types.float32)
@@ -122,17 +122,17 @@ def _reach(b: Builder, vector: Value) -> Value:
 
 
 @instruction(VECTOR)
-def _round_into(b: Builder, codes: ArrayValue, start: Value, vector: Value) -> Value:
+def _round_into(b: Builder, target: ArrayValue, start: Value, vector: Value) -> Value:
     """Returns what it stored."""
     shifted, kind = b.fadd(vector, FLOATS(ROUNDER)), ir.VectorType(I8, LANES)
     b.store(
-        b.trunc(b.bitcast(shifted, WORDS), kind), pointer(b, codes.address, start, kind), align=1
+        b.trunc(b.bitcast(shifted, WORDS), kind), pointer(b, target.address, start, kind), align=1
     )
     return b.fsub(shifted, FLOATS(ROUNDER))
 
 
 @instruction(types.void)
-def _write_header(b: Builder, row: ArrayValue, start: Value, added: Value, step: Value) -> None:
+def _write_header(b: Builder, row: ArrayValue, start: Value, added: Value, scale: Value) -> None:
     """`added` has the block's codes, summed lane by lane."""
     totals = _by_sum(b, added)
     low, high = (
@@ -140,7 +140,7 @@ def _write_header(b: Builder, row: ArrayValue, start: Value, added: Value, step:
     )
     halves = b.or_(b.and_(low, I32(0xFFFF)), b.shl(high, I32(16)))
     b.store(halves if is_narrow(row) else b.add(low, high), pointer(b, row.address, start, I32))
-    b.store(step, pointer(b, row.address, b.add(start, I64(4)), F32))
+    b.store(scale, pointer(b, row.address, b.add(start, I64(4)), F32))
 
 
 @instruction(types.boolean)
@@ -151,23 +151,23 @@ def _is_narrow(b: Builder, row: ArrayValue) -> Value:
 @helper
 def stage_row(source: Array, rotated: Array, staged: Array) -> None:
     """`rotated` is scratch, of the padded width."""
-    row_step = _rotate_row(source, rotated)
+    row_scale = _rotate_row(source, rotated)
     if not _is_narrow(staged):
-        added = spread(0.0)
+        added = splat(0.0)
         for start in range(0, len(rotated), LANES):
-            added += _round_into(staged, HEADER + start, load(rotated, start) * (1 / row_step))
-        _write_header(staged, 0, added, row_step)
+            added += _round_into(staged, HEADER + start, load(rotated, start) * (1 / row_scale))
+        _write_header(staged, 0, added, row_scale)
         return
     for block in range(len(rotated) // NARROW_BLOCK):
         start = block * NARROW_BLOCK
         first, second = load(rotated, start), load(rotated, start + LANES)
         reach = largest(maximum(_reach(first), _reach(second))) * np.float32(1 / INT8_MAX)
         norm = _norm(first, second) * np.float32(1 / (_INPUT_NORM - _ROUNDING_NORM))
-        step, place = max(reach, norm, np.float32(INT8_LEAST_STEP)), block * (HEADER + NARROW_BLOCK)
-        inverse = np.float32(1) / step
+        scale, place = max(reach, norm, np.float32(INT8_MIN_SCALE)), block * (HEADER + NARROW_BLOCK)
+        inverse = np.float32(1) / scale
         added = _round_into(staged, place + HEADER, first * inverse)
         added += _round_into(staged, place + HEADER + LANES, second * inverse)
-        _write_header(staged, place, added, step + np.float32(0 * row_step))  # which keeps a NaN
+        _write_header(staged, place, added, scale + np.float32(0 * row_scale))  # which keeps a NaN
 
 
 def staged_bytes(width: int, vnni: bool) -> int:
@@ -175,24 +175,24 @@ def staged_bytes(width: int, vnni: bool) -> int:
 
 
 @kernel
-def _quantise_rows(rows: Array, codes: Array, steps: Array) -> None:
-    rotated = np.empty(codes.shape[1], np.float32)
+def _quantise_rows(rows: Array, qweight: Array, scales: Array) -> None:
+    rotated = np.empty(qweight.shape[1], np.float32)
     for row in range(len(rows)):
-        step, norm = _rotate_row(rows[row], rotated), np.float32(0)
+        scale, norm = _rotate_row(rows[row], rotated), np.float32(0)
         for start in range(0, len(rotated), NARROW_BLOCK):
             norm = max(norm, _norm(load(rotated, start), load(rotated, start + LANES)))
-        steps[row] = max(step, norm / (INT8_WEIGHT_NORM - _ROUNDING_NORM))
+        scales[row] = max(scale, norm / (INT8_WEIGHT_NORM - _ROUNDING_NORM))
         for start in range(0, len(rotated), LANES):
-            _round_into(codes[row], start, load(rotated, start) * (1 / steps[row]))
+            _round_into(qweight[row], start, load(rotated, start) * (1 / scales[row]))
 
 
 def quantise(weight: Weight) -> Weight:
     """Every back end gets its int8 from here, so that an expert has the same bits on any actor."""
     values = weight.values if weight.values.dtype == torch.bfloat16 else weight.values.float()
-    codes = torch.empty(len(values), int8_width(values.shape[1]), dtype=torch.int8)
-    steps = torch.empty(len(values))
-    _quantise_rows(as_array(values.detach().contiguous()), codes.numpy(), steps.numpy())
-    return replace(weight, values=codes, scales=steps / INT8_BLOCK)  # for both rotations
+    qweight = torch.empty(len(values), int8_width(values.shape[1]), dtype=torch.int8)
+    scales = torch.empty(len(values))
+    _quantise_rows(as_array(values.detach().contiguous()), qweight.numpy(), scales.numpy())
+    return replace(weight, values=qweight, scales=scales / INT8_BLOCK)  # for both rotations
 
 
 def quantise_expert(weights: ExpertWeights) -> ExpertWeights:

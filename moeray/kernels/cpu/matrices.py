@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from moeray.kernels.cpu.arrays import zeros
+from moeray.kernels.cpu.grouped_gemm import GATED_COLUMNS, GELU, RELU
 from moeray.kernels.cpu.int8 import WEIGHT_OFFSET
 from moeray.kernels.cpu.panels import (
     BAND,
@@ -23,7 +24,6 @@ from moeray.kernels.cpu.panels import (
     block_bytes,
     coded_places,
 )
-from moeray.kernels.cpu.product import GATED_COLUMNS, GELU, RELU
 from moeray.kernels.devices import element_type
 from moeray.kernels.jit import Array, kernel
 from moeray.model.spec import FP8_BLOCK, Activation, ExpertSpec, Format
@@ -127,14 +127,14 @@ class Layout:
                 matrix.bias.reshape(-1, PANEL)[:, columns] = self._by_panel(weight.bias.float())
 
     def _fill_words(self, panels: Array, values: Tensor, columns: slice) -> None:
-        _deal_words(
+        _pack_words(
             _words(values, np.uint32), panels.view(np.uint32)[..., 0], columns.start, self._columns
         )
 
     def _fill_coded(self, panels: Array, values: Tensor, scales: Tensor, columns: slice) -> None:
         count, blocks, _ = panels.shape
         lines = panels[..., :-SCALE_BYTES].view(np.uint16).reshape(count, blocks, -1, PANEL)
-        _deal_codes(_words(values, np.uint16), lines, coded_places()[columns])
+        _pack_codes(_words(values, np.uint16), lines, coded_places()[columns])
         if self.format == "mxfp4":
             panels[..., -SCALE_BYTES:][..., columns] = self._by_panel(scales).transpose(0, 2, 1)
         else:
@@ -151,7 +151,7 @@ class Layout:
 
 
 @kernel
-def _deal_words(words: Array, panels: Array, first: int, columns: int) -> None:
+def _pack_words(words: Array, panels: Array, first: int, columns: int) -> None:
     """Put `words` [outputs, lines] into `columns` of each panel, from column `first` on."""
     for start in range(0, len(words), BAND):
         source, (panel, column) = words[start : start + BAND], divmod(start, columns)
@@ -162,7 +162,7 @@ def _deal_words(words: Array, panels: Array, first: int, columns: int) -> None:
 
 
 @kernel
-def _deal_codes(words: Array, panels: Array, places: Array) -> None:
+def _pack_codes(words: Array, panels: Array, places: Array) -> None:
     """Put `words` [outputs, lines] into `places` of `panels` [panels, blocks, lines, PANEL]."""
     lines = panels.shape[2]
     for start in range(0, len(words), len(places)):

@@ -32,14 +32,14 @@ class Prefetch:
         start = b.add(address, b.udiv(b.mul(panel.band_bytes, index), count))
         self._ahead = cgutils.alloca_once_value(b, start)
 
-    def keep_step(self, size: int) -> None:
+    def keep_pace(self, size: int) -> None:
         """With the tile's reading of `size` bytes."""
         b, each = self._b, size // len(self._bands)
-        step = b.udiv(b.add(self._count, I64(min(each, CACHE_LINE) - 1)), self._count)
+        stride = b.udiv(b.add(self._count, I64(min(each, CACHE_LINE) - 1)), self._count)
         for _ in range(max(1, each // CACHE_LINE)):
             for band in self._bands:
                 _prefetch(b, b.load(self._ahead), band)
-            b.store(b.add(b.load(self._ahead), step), self._ahead)
+            b.store(b.add(b.load(self._ahead), stride), self._ahead)
 
 
 @instruction(types.void)

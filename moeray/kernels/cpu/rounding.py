@@ -8,7 +8,7 @@ from numba import types
 
 from moeray.kernels.cpu.codegen import I32, Builder, Value, instruction, multiply_add
 from moeray.kernels.cpu.target import cpu_has
-from moeray.kernels.cpu.vectors import spread
+from moeray.kernels.cpu.vectors import splat
 from moeray.kernels.jit import kernel
 
 
@@ -34,7 +34,7 @@ def fuses_multiply_add() -> bool:
 
 @instruction(types.float32)
 def _multiply_add_floats(b: Builder, left: Value, right: Value, addend: Value) -> Value:
-    vectors = (spread(b, each) for each in (left, right, addend))
+    vectors = (splat(b, each) for each in (left, right, addend))
     return b.extract_element(multiply_add(b, *vectors), I32(0))
 
 

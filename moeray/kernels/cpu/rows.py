@@ -7,13 +7,13 @@ import numpy as np
 from moeray.kernels.cpu.arrays import address_of, array_at
 from moeray.kernels.cpu.calls import threaded
 from moeray.kernels.cpu.staging import clear_row, copy_row
-from moeray.kernels.cpu.vectors import LANES, load, spread, store, total
-from moeray.kernels.jit import Array, helper, kernel, share
+from moeray.kernels.cpu.vectors import LANES, load, splat, store, total
+from moeray.kernels.jit import Array, helper, kernel, split_range
 
 
 @helper
 def _normalise(values: Array, weight: Array, epsilon: float, out: Array) -> None:
-    squares = spread(0.0)
+    squares = splat(0.0)
     for start in range(0, len(values), LANES):
         squares += load(values, start) * load(values, start)
     factor = 1.0 / math.sqrt(total(squares) / len(values) + epsilon)
@@ -22,7 +22,7 @@ def _normalise(values: Array, weight: Array, epsilon: float, out: Array) -> None
 
 
 @threaded
-def add_and_norm(
+def add_rms_norm(
     part: int,
     parts: int,
     residual: Array,
@@ -32,8 +32,8 @@ def add_and_norm(
     epsilon: float,
     out: Array,
 ) -> None:
-    """See `Backend.norm`."""
-    first, end = share(len(residual), part, parts)
+    """See `Backend.add_rms_norm`."""
+    first, end = split_range(len(residual), part, parts)
     for row in range(first, end):
         for start in range(0, len(weight), LANES):
             value = load(residual[row], start) + load(update[row], start) * scale
@@ -46,7 +46,7 @@ def norm_spans(
     part: int, parts: int, x: Array, spans: Array, weight: Array, epsilon: float
 ) -> None:
     """See `Backend.norm_spans`."""
-    first, end = share(len(x), part, parts)
+    first, end = split_range(len(x), part, parts)
     for row in range(first, end):
         for span in spans:
             values = x[row, span[0] : span[0] + span[1]]
@@ -57,14 +57,14 @@ def norm_spans(
 def place_blocks(part: int, parts: int, blocks: Array, out: Array, column: int) -> None:
     """Set `blocks` [blocks * rows, width] side by side in `out` [rows, _], from `column` on."""
     width = blocks.shape[1]
-    first, end = share(len(blocks), part, parts)
+    first, end = split_range(len(blocks), part, parts)
     for index in range(first, end):
         block, row = divmod(index, len(out))
         copy_row(blocks[index], out[row, column + block * width :][:width])
 
 
 @kernel
-def look_up(tokens: Array, table: Array, scale: float, residual: Array, update: Array) -> None:
+def embed(tokens: Array, table: Array, scale: float, residual: Array, update: Array) -> None:
     """See `Backend.embed`."""
     for row, token in enumerate(tokens):
         copy_row(table[token], residual[row], scale)
@@ -92,7 +92,7 @@ def weighted_sum(
     sources: [_, 2], the address and the number of rows of each part. `example` is like such a row.
     """
     width = out.shape[1]
-    first, end = share(len(out), part, parts)
+    first, end = split_range(len(out), part, parts)
     for token in range(first, end):
         for rank in range(rows.shape[1]):
             source, row = 0, np.int64(rows[token, rank])
@@ -102,5 +102,5 @@ def weighted_sum(
             output = array_at(sources[source, 0] + row * example.nbytes, example)
             weight = weights[token, rank]
             for start in range(0, width, LANES):
-                so_far = load(out[token], start) if rank else spread(0.0)
+                so_far = load(out[token], start) if rank else splat(0.0)
                 store(out[token], start, so_far + load(output, start) * weight)

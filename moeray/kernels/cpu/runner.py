@@ -8,10 +8,10 @@ from numpy.typing import DTypeLike
 
 from moeray.kernels.cpu.arrays import zeros
 from moeray.kernels.cpu.calls import Calls
+from moeray.kernels.cpu.grouped_gemm import grouped_gemm
 from moeray.kernels.cpu.int8 import staged_bytes
 from moeray.kernels.cpu.matrices import Matrix
 from moeray.kernels.cpu.panels import PANEL
-from moeray.kernels.cpu.product import grouped_gemm
 from moeray.kernels.cpu.staging import stage
 from moeray.kernels.cpu.tile import TILE_ROWS
 from moeray.kernels.cpu.vectors import LANES
@@ -47,7 +47,7 @@ class Runner:
             self.replays.clear()
         return buffer[:rows]
 
-    def multiply(
+    def gemm(
         self, threads: int, x: Array, groups: Groups, matrix: Matrix, operand: DTypeLike, out: Array
     ) -> None:
         """See `grouped_gemm`. Unless `matrix` is int8, the rows are staged as `operand`."""

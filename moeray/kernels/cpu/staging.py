@@ -4,7 +4,7 @@ from moeray.kernels.cpu.calls import threaded
 from moeray.kernels.cpu.int8 import stage_row
 from moeray.kernels.cpu.panels import boost_for
 from moeray.kernels.cpu.vectors import LANES, load, store
-from moeray.kernels.jit import Array, helper, share
+from moeray.kernels.jit import Array, helper, split_range
 
 
 @helper
@@ -36,7 +36,7 @@ def stage(
     done: scratch [rows].
     rotated: in int8, scratch [threads, padded inputs]. With None, Numba leaves out that code.
     """
-    first, end = share(len(x), part, parts)
+    first, end = split_range(len(x), part, parts)
     for row in range(first, end):
         done[row] = False
     for row in tokens:

@@ -114,7 +114,7 @@ class _Tile:
         address = b.add(self._array.address, b.mul(block, panel.block_bytes))
         self._clear()
         self._sweep(address, b.mul(block, panel.lines))
-        self._prefetch.keep_step(SCALE_BYTES * self._columns // PANEL)
+        self._prefetch.keep_pace(SCALE_BYTES * self._columns // PANEL)
         scales = [
             panel.scales(b, address, self._column(n), self._lanes) for n in range(self._vectors)
         ]
@@ -130,9 +130,9 @@ class _Tile:
         self._sweep(b.add(self._array.address, offset), b.add(header, I64(HEADER // 4)))
         for (row, vector), cell in self._sums.items():
             if vector == 0:
-                step = self._input(row, b.add(header, I64(1)), F32)
+                scale = self._input(row, b.add(header, I64(1)), F32)
             total = join_halves(b, b.load(cell)) if is_narrow(self._x) else b.load(cell)
-            self._add_scaled(row, vector, b.sitofp(total, self._floats), step)
+            self._add_scaled(row, vector, b.sitofp(total, self._floats), scale)
 
     def _sweep(self, address: Value, first_line: Value) -> None:
         b, panel = self._b, self._panel
@@ -141,17 +141,17 @@ class _Tile:
         if is_narrow(self._x):  # so few lines that a loop would cost a tenth
             for line in range(panel.lines.constant):
                 if line % panel.bands == 0:
-                    self._keep_step(panel.bands * line_size)
+                    self._keep_pace(panel.bands * line_size)
                 self._add_line(start, I64(line), first_line)
         else:
             with counted_loop(b, panel.lines) as line:
-                self._keep_step(line_size)
+                self._keep_pace(line_size)
                 self._add_line(start, line, first_line)
 
-    def _keep_step(self, size: int) -> None:
+    def _keep_pace(self, size: int) -> None:
         """A low tile reads several bands at once, and then the CPU's own prefetching is faster."""
         if self._panel.bands == 1 or len(self._rows) > _LOW_TILE:
-            self._prefetch.keep_step(size)
+            self._prefetch.keep_pace(size)
 
     def _add_line(self, start: Value, line: Value, first_line: Value) -> None:
         b, panel, dot = self._b, self._panel, DOTS[self._x.element]

@@ -50,13 +50,13 @@ VECTOR = _VectorType()
 
 
 @instruction(VECTOR)
-def spread(b: Builder, value: Value) -> Value:
+def splat(b: Builder, value: Value) -> Value:
     """A float in every lane."""
     return value if value.type == FLOATS else broadcast(b, value, LANES)
 
 
 def _arithmetic(name: str) -> Emitter:
-    return lambda b, left, right: getattr(b, name)(left, spread(b, right))
+    return lambda b, left, right: getattr(b, name)(left, splat(b, right))
 
 
 for _name, _operators in {
@@ -138,7 +138,7 @@ def maximum(b: Builder, left: Value, right: Value) -> Value:
 @instruction(VECTOR)
 def at_most(b: Builder, vector: Value, limit: Value) -> Value:
     """NaN stays NaN."""
-    return b.select(b.fcmp_ordered(">", vector, spread(b, limit)), spread(b, limit), vector)
+    return b.select(b.fcmp_ordered(">", vector, splat(b, limit)), splat(b, limit), vector)
 
 
 def swapped(b: Builder, vector: Value, bit: int) -> Value:

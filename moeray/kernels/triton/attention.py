@@ -31,7 +31,7 @@ def flatten(metadata: AttentionMetadata) -> Indices:
 
 
 @triton.jit
-def _slot(
+def _cache_row(
     table: tl.tensor, entry: tl.tensor, position: tl.tensor, head: tl.tensor, KV_HEADS: tl.constexpr
 ) -> tl.tensor:
     """The row of a cache [pages, KV_HEADS, PAGE_TOKENS, _] that has `position`."""
@@ -81,13 +81,16 @@ def rotate_and_store(
     tl.debug_barrier()  # another thread may still have to read its partner
     tl.store(queries + turning, turned, present)
 
-    slot, columns = _slot(table, entry, position, head, KV_HEADS), tl.arange(0, HEAD_BLOCK)
+    cache_row, columns = (
+        _cache_row(table, entry, position, head, KV_HEADS),
+        tl.arange(0, HEAD_BLOCK),
+    )
     key = _rotated(start + (KV_HEADS * GROUP + head) * KEY, columns < KEY, columns, turn, HALF)
-    put(keys + slot * KEY + columns, key, columns < KEY)
+    put(keys + cache_row * KEY + columns, key, columns < KEY)
     if values is not None:
         own = start + KV_HEADS * (GROUP + 1) * KEY + head * VALUE
         value = tl.load(own + columns, columns < VALUE, 0)
-        put(values + slot * VALUE + columns, value, columns < VALUE)
+        put(values + cache_row * VALUE + columns, value, columns < VALUE)
 
 
 @triton.jit
@@ -149,26 +152,26 @@ def paged_attention(
     earliest, end = tl.maximum(position + 1 - window, 0), position + tokens
     for first in range(earliest // SPAN * SPAN, end, SPAN):
         seen = first + tl.arange(0, SPAN)
-        slots = _slot(table, entry, first, head, KV_HEADS) + tl.arange(0, SPAN)
+        cache_rows = _cache_row(table, entry, first, head, KV_HEADS) + tl.arange(0, SPAN)
         written = (seen >= earliest) & (seen < end)  # the rest may hold anything
-        key = _load_part(keys + slots * KEY + FRONT, written, KEY - FRONT, BACK_BLOCK)
+        key = _load_part(keys + cache_rows * KEY + FRONT, written, KEY - FRONT, BACK_BLOCK)
         scores = dot(backs, key.T, tl.zeros((QUERIES, SPAN), tl.float32))
         if FRONT > 0:
             scores = dot(
-                fronts, _load_part(keys + slots * KEY, written, FRONT, FRONT_BLOCK).T, scores
+                fronts, _load_part(keys + cache_rows * KEY, written, FRONT, FRONT_BLOCK).T, scores
             )
         distances = (position + later)[:, None] - seen
         scores = tl.where((distances >= 0) & (distances < window), scores * scale, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1))
-        shares, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-        top, total = new_top, total * decay + tl.sum(shares, 1)
+        probs, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        top, total = new_top, total * decay + tl.sum(probs, 1)
         value = (
             key
             if values is None
-            else _load_part(values + slots * VALUE, written, VALUE, VALUE_BLOCK)
+            else _load_part(values + cache_rows * VALUE, written, VALUE, VALUE_BLOCK)
         )
-        sums = dot(rounded(shares, stored), value, sums * decay[:, None])
+        sums = dot(rounded(probs, stored), value, sums * decay[:, None])
 
     columns = tl.arange(0, VALUE_BLOCK)[None, :]
     targets = out + ((row + later) * KV_HEADS * GROUP + heads)[:, None] * VALUE + columns

@@ -18,18 +18,18 @@ from moeray.kernels.slots import PlainSlots
 from moeray.kernels.triton import gating
 from moeray.kernels.triton.attention import flatten, paged_attention, rotate_and_store
 from moeray.kernels.triton.disk_cache import use_checked_cache
+from moeray.kernels.triton.grouped_gemm import grouped_gemm
 from moeray.kernels.triton.interpreter import INTERPRETED, launch
-from moeray.kernels.triton.matrices import Bank, Cache, Gate, Matrix, pack_matrix
-from moeray.kernels.triton.product import product
+from moeray.kernels.triton.matrices import Bank, Gate, KVCache, Matrix, pack_matrix
 from moeray.kernels.triton.rows import (
     COMBINE_COLUMNS,
-    add_and_norm,
+    add_rms_norm,
     group_by_expert,
     norm_spans,
     quantise_rows,
     weighted_sum,
 )
-from moeray.kernels.triton.tiles import HEIGHTS, block, height_for, pieces, product_tile
+from moeray.kernels.triton.tiles import HEIGHTS, cdiv, gemm_tile, height_for, next_power_of_2
 from moeray.model.spec import INT8_BLOCK, Activation, AttentionSpec, ExpertSpec, GateSpec
 from moeray.quant.formats import INT8_SIGNS, ExpertWeights, Weight, int8_width
 
@@ -86,10 +86,10 @@ class TritonBackend:
     def pack_gate(self, spec: GateSpec, weight: Weight) -> Gate:
         return Gate.pack(spec, weight, self.device)
 
-    def new_kv_cache(self, attention: AttentionSpec, pages: int) -> Cache:
-        return Cache(attention, pages, self.device, self.dtype)
+    def new_kv_cache(self, attention: AttentionSpec, pages: int) -> KVCache:
+        return KVCache(attention, pages, self.device, self.dtype)
 
-    def release_pages(self, cache: Cache, pages: range) -> None:
+    def release_pages(self, cache: KVCache, pages: range) -> None:
         pass
 
     def page_table(self, metadata: AttentionMetadata, key: Hashable) -> Tensor:
@@ -129,7 +129,7 @@ class TritonBackend:
     ) -> None:
         (rows, width), numbers = residual.shape, (float(scale), float(epsilon))
         tensors = residual, update, weight, out
-        self._launch(add_and_norm, (rows,), *tensors, *numbers, width, BLOCK=block(width))
+        self._launch(add_rms_norm, (rows,), *tensors, *numbers, width, BLOCK=next_power_of_2(width))
 
     def norm_spans(self, x: Tensor, norm: SpanNorm) -> None:
         arguments = x, norm.spans, norm.weight, float(norm.epsilon), x.shape[1]
@@ -138,33 +138,33 @@ class TritonBackend:
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         # Tall tiles are bound by arithmetic, and cannot spare the time to round their rows.
         is_tall = len(x) > HEIGHTS[0] and matrix.format != "int8"
-        self._product(self._rounded(x) if is_tall else x, matrix, out)
+        self._gemm(self._rounded(x) if is_tall else x, matrix, out)
 
     linear_by_head = linear
 
     def copy_columns(self, x: Tensor, out: Tensor) -> None:
         out[:, -x.shape[1] :] = x
 
-    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Tensor, cache: Cache) -> None:
+    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, table: Tensor, cache: KVCache) -> None:
         grid, tensors = (len(qkv), cache.spec.kv_heads), (qkv, rotations, table)
         self._launch(rotate_and_store, grid, *tensors, cache.keys, cache.values, **cache.rope_tile)
 
     def attention(
-        self, qkv: Tensor, table: Tensor, cache: Cache, sinks: Tensor | None, out: Tensor
+        self, qkv: Tensor, table: Tensor, cache: KVCache, sinks: Tensor | None, out: Tensor
     ) -> None:
         spec, tile = cache.spec, cache.attention_tile
-        grid = len(qkv), spec.kv_heads, pieces(tile["GROUP"], tile["STACK"])
+        grid = len(qkv), spec.kv_heads, cdiv(tile["GROUP"], tile["STACK"])
         tensors = qkv, table, cache.keys, cache.values, sinks, out
         numbers = spec.window or NO_WINDOW, float(spec.scale), float(spec.value_scale)
         self._launch(paged_attention, grid, *tensors, *numbers, **tile)
 
     def gate(self, x: Tensor, gate: Gate, topk_ids: Tensor, topk_weights: Tensor) -> None:
         (rows, hidden), count, top_k = x.shape, len(gate.weight), topk_ids.shape[1]
-        grid = pieces(rows, gating.GATE_ROWS), pieces(count, gating.GATE_EXPERTS)
+        grid = cdiv(rows, gating.GATE_ROWS), cdiv(count, gating.GATE_EXPERTS)
         logits = self._scratch("logits", torch.float32, rows, count)
         arrivals = self._scratch("arrivals", torch.int32, grid[0])
         tensors = x, gate.weight, gate.bias, logits, arrivals, topk_ids, topk_weights
-        constants = {"TOP_K": top_k, "TOP_K_BLOCK": block(top_k), **gate.constants}
+        constants = {"TOP_K": top_k, "TOP_K_BLOCK": next_power_of_2(top_k), **gate.constants}
         self._launch(gating.gate, grid, *tensors, rows, hidden, gate.scale, **constants)
 
     def to_host(self, x: Tensor) -> Rows:
@@ -183,7 +183,9 @@ class TritonBackend:
             start += len(part)
         self._combine(outputs, self._upload("places", rows), weights, out)
 
-    def mix(self, x: Tensor, topk_ids: Tensor, weights: Tensor, bank: Bank, out: Tensor) -> None:
+    def fused_moe(
+        self, x: Tensor, topk_ids: Tensor, weights: Tensor, bank: Bank, out: Tensor
+    ) -> None:
         """Group, run and combine where `bank` has every expert, without waiting for the device."""
         sizes = self._scratch("sizes", torch.int32, len(bank.slots), 2)
         tokens = self._scratch("tokens", torch.int32, topk_ids.numel())
@@ -198,32 +200,32 @@ class TritonBackend:
 
     def _quantised(self, x: Tensor) -> tuple[Tensor, Tensor]:
         rows, width = x.shape
-        codes = self._scratch("codes", torch.int8, rows, int8_width(width))
-        steps, blocks = (
-            self._scratch("steps", torch.float32, rows),
-            block(pieces(width, INT8_BLOCK)),
+        qx = self._scratch("qx", torch.int8, rows, int8_width(width))
+        x_scales, blocks = (
+            self._scratch("x_scales", torch.float32, rows),
+            next_power_of_2(cdiv(width, INT8_BLOCK)),
         )
         self._launch(
             quantise_rows,
             (rows,),
             x,
             self._signs,
-            codes,
-            steps,
+            qx,
+            x_scales,
             width,
             BLOCKS=blocks,
             num_warps=min(max(blocks // 4, 1), 16),
         )
-        return codes, steps
+        return qx, x_scales
 
     def _experts(self, x: Tensor, sizes: Tensor, tokens: Tensor, bank: Bank) -> Tensor:
         inner = self._scratch("inner", self.dtype, len(tokens), bank.down.inputs)
         outputs = self._scratch("outputs", self.dtype, len(tokens), bank.down.outputs)
-        self._product(x, bank.gate_up, inner, sizes, tokens)
-        self._product(inner, bank.down, outputs, sizes)
+        self._gemm(x, bank.gate_up, inner, sizes, tokens)
+        self._gemm(inner, bank.down, outputs, sizes)
         return outputs
 
-    def _product(
+    def _gemm(
         self,
         x: Tensor,
         matrix: Matrix,
@@ -233,25 +235,25 @@ class TritonBackend:
     ) -> None:
         rows, groups = len(out), 1 if sizes is None else len(sizes)
         height, activation = height_for(rows, groups), matrix.activation or Activation()
-        x, steps = self._quantised(x) if matrix.format == "int8" else (x, None)
-        inputs = matrix.inputs if steps is None else x.shape[1]
+        x, x_scales = self._quantised(x) if matrix.format == "int8" else (x, None)
+        inputs = matrix.inputs if x_scales is None else x.shape[1]
         shape = height, inputs, matrix.activation and activation.kind, matrix.format
-        tile = product_tile(*shape, self.dtype, self._shared_bytes)
-        most_tiles = min(pieces(rows, tile["HEIGHT"]) + groups - 1, rows)
+        tile = gemm_tile(*shape, self.dtype, self._shared_bytes)
+        most_tiles = min(cdiv(rows, tile["HEIGHT"]) + groups - 1, rows)
         self._launch(
-            product,
-            (most_tiles * pieces(matrix.outputs, tile["WIDTH"]), matrix.heads),
-            *(x, steps, tokens, sizes, matrix.distances),
+            grouped_gemm,
+            (most_tiles * cdiv(matrix.outputs, tile["WIDTH"]), matrix.heads),
+            *(x, x_scales, tokens, sizes, matrix.distances),
             *(matrix.values, matrix.scales, matrix.bias, out),
             *(rows, groups, inputs, matrix.outputs, out.shape[1], matrix.up_distance),
             *(float(activation.slope), float(activation.limit), float(activation.offset)),
-            GROUPS=1 if matrix.distances is None else block(len(matrix.distances)),
+            GROUPS=1 if matrix.distances is None else next_power_of_2(len(matrix.distances)),
             **tile,
         )
 
     def _combine(self, outputs: Tensor, places: Tensor, weights: Tensor, out: Tensor) -> None:
         (tokens, width), top_k = out.shape, weights.shape[1]
-        grid = tokens, pieces(width, COMBINE_COLUMNS)
+        grid = tokens, cdiv(width, COMBINE_COLUMNS)
         self._launch(weighted_sum, grid, outputs, places, weights, out, width, TOP_K=top_k)
 
     def _rounded(self, x: Tensor) -> Tensor:
@@ -267,7 +269,7 @@ class TritonBackend:
         """A reused buffer [rows, *shape], which starts as zeros."""
         buffer = self._buffers.get((name, shape))
         if buffer is None or len(buffer) < rows:
-            buffer = self.device.empty(block(rows), *shape, dtype=dtype).zero_()
+            buffer = self.device.empty(next_power_of_2(rows), *shape, dtype=dtype).zero_()
             self._buffers[name, shape] = buffer
             self.clear_captures()
         return buffer[:rows]

@@ -44,8 +44,8 @@ def gate(
     bias: tl.tensor,
     logits: tl.tensor,
     arrivals: tl.tensor,
-    experts: tl.tensor,
-    weights: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
     rows: tl.tensor,
     hidden: tl.tensor,
     scale: tl.tensor,
@@ -97,15 +97,17 @@ def gate(
         allowed = _in_best_groups(merits, COUNT, GROUPS, TOP_GROUPS)
 
     ranks = tl.arange(0, TOP_K_BLOCK)[None, :]
-    topk_ids = tl.zeros((_ROWS, TOP_K_BLOCK), tl.int32)
-    shares = tl.zeros((_ROWS, TOP_K_BLOCK), tl.float32)
+    chosen_ids = tl.zeros((_ROWS, TOP_K_BLOCK), tl.int32)
+    chosen_weights = tl.zeros((_ROWS, TOP_K_BLOCK), tl.float32)
     for rank in range(TOP_K):
         _merit, best = _best(merits, allowed)
         allowed &= ids != best
         score = tl.sum(tl.where(ids == best, scores, 0), 1, keep_dims=True)
-        topk_ids = tl.where(ranks == rank, best, topk_ids)
-        shares = tl.where(ranks == rank, score, shares)
+        chosen_ids = tl.where(ranks == rank, best, chosen_ids)
+        chosen_weights = tl.where(ranks == rank, score, chosen_weights)
     if NORMALISE:
-        shares /= tl.sum(shares, 1, keep_dims=True) + 1e-20
-    tl.store(experts + numbers * TOP_K + ranks, topk_ids, present & (ranks < TOP_K))
-    tl.store(weights + numbers * TOP_K + ranks, shares * scale, present & (ranks < TOP_K))
+        chosen_weights /= tl.sum(chosen_weights, 1, keep_dims=True) + 1e-20
+    tl.store(topk_ids + numbers * TOP_K + ranks, chosen_ids, present & (ranks < TOP_K))
+    tl.store(
+        topk_weights + numbers * TOP_K + ranks, chosen_weights * scale, present & (ranks < TOP_K)
+    )

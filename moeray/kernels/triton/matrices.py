@@ -9,7 +9,7 @@ from torch import Tensor
 from moeray.kernels.devices import Device
 from moeray.kernels.interface import PAGE_TOKENS
 from moeray.kernels.slots import ALIGNMENT, PlainSlots, Projection
-from moeray.kernels.triton.tiles import Constants, attention_tile, block, rope_tile
+from moeray.kernels.triton.tiles import Constants, attention_tile, next_power_of_2, rope_tile
 from moeray.model.spec import Activation, AttentionSpec, Format, GateSpec
 from moeray.quant.formats import Weight
 
@@ -103,7 +103,7 @@ class Gate:
     def pack(cls, spec: GateSpec, weight: Weight, device: Device) -> "Gate":
         constants = {
             "COUNT": len(weight.values),
-            "COUNT_BLOCK": block(len(weight.values)),
+            "COUNT_BLOCK": next_power_of_2(len(weight.values)),
             "BIAS": spec.bias,
             "SIGMOID": spec.scores == "sigmoid",
             "NORMALISE": spec.normalise,
@@ -114,7 +114,7 @@ class Gate:
         return cls(device.copy(weight.values), bias, float(spec.scale), constants)
 
 
-class Cache:
+class KVCache:
     """Keys and values, each [pages, kv_heads, PAGE_TOKENS, its width]."""
 
     def __init__(self, spec: AttentionSpec, pages: int, device: Device, dtype: torch.dtype) -> None:

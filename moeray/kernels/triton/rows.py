@@ -5,19 +5,19 @@ import triton.language as tl
 
 from moeray.kernels.triton.interpreter import put
 from moeray.model.spec import INT8_BLOCK
-from moeray.quant.formats import INT8_LEAST_STEP, INT8_MAX, ROUNDER
+from moeray.quant.formats import INT8_MAX, INT8_MIN_SCALE, ROUNDER
 
 _INT8_BLOCK, _INT8_MAX = tl.constexpr(INT8_BLOCK), tl.constexpr(INT8_MAX)
 _INT8_STAGES = tl.constexpr(INT8_BLOCK.bit_length() - 1)
 _ROUNDER = tl.constexpr(ROUNDER)
-_LEAST_STEP = tl.constexpr(INT8_LEAST_STEP)
+_MIN_SCALE = tl.constexpr(INT8_MIN_SCALE)
 COMBINE_COLUMNS = 1024
 _COLUMNS = tl.constexpr(COMBINE_COLUMNS)
-_SPAN_STEP, _CHOICES_STEP = tl.constexpr(128), tl.constexpr(2048)
+_SPAN_BLOCK, _IDS_BLOCK = tl.constexpr(128), tl.constexpr(2048)
 
 
 @triton.jit
-def add_and_norm(
+def add_rms_norm(
     residual: tl.tensor,
     update: tl.tensor,
     weight: tl.tensor,
@@ -27,7 +27,7 @@ def add_and_norm(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """See `Backend.norm`. A program for each row."""
+    """See `Backend.add_rms_norm`. A program for each row."""
     columns = tl.arange(0, BLOCK)
     inside, places = columns < width, tl.program_id(0).to(tl.int64) * width + columns
     values = tl.load(residual + places, inside, 0) + tl.load(update + places, inside, 0) * scale
@@ -44,14 +44,14 @@ def norm_spans(
     row = x + tl.program_id(0).to(tl.int64) * stride
     start = tl.load(spans + 2 * tl.program_id(1))
     end = start + tl.load(spans + 2 * tl.program_id(1) + 1)
-    squares = tl.zeros((_SPAN_STEP,), tl.float32)
-    for first in range(start, end, _SPAN_STEP):
-        columns = first + tl.arange(0, _SPAN_STEP)
+    squares = tl.zeros((_SPAN_BLOCK,), tl.float32)
+    for first in range(start, end, _SPAN_BLOCK):
+        columns = first + tl.arange(0, _SPAN_BLOCK)
         values = tl.load(row + columns, columns < end, 0)
         squares += values * values
     factor = tl.rsqrt(tl.sum(squares) / (end - start) + epsilon)
-    for first in range(start, end, _SPAN_STEP):
-        columns = first + tl.arange(0, _SPAN_STEP)
+    for first in range(start, end, _SPAN_BLOCK):
+        columns = first + tl.arange(0, _SPAN_BLOCK)
         inside = columns < end
         values = tl.load(row + columns, inside, 0) * factor * tl.load(weight + columns, inside, 0)
         tl.store(row + columns, values, inside)
@@ -71,14 +71,14 @@ def group_by_expert(
     `sizes` and `tokens` are as in `Groups`, and `rows` as in `Grouping`. A program for each expert.
     """
     expert = tl.program_id(0)
-    before = tl.zeros((_CHOICES_STEP,), tl.int32)
-    for first in range(0, count, _CHOICES_STEP):
-        numbers = first + tl.arange(0, _CHOICES_STEP)
+    before = tl.zeros((_IDS_BLOCK,), tl.int32)
+    for first in range(0, count, _IDS_BLOCK):
+        numbers = first + tl.arange(0, _IDS_BLOCK)
         before += (tl.load(topk_ids + numbers, numbers < count, expert) < expert).to(tl.int32)
     start = tl.sum(before)
     end = start
-    for first in range(0, count, _CHOICES_STEP):
-        numbers = first + tl.arange(0, _CHOICES_STEP)
+    for first in range(0, count, _IDS_BLOCK):
+        numbers = first + tl.arange(0, _IDS_BLOCK)
         own = tl.load(topk_ids + numbers, numbers < count, -1) == expert
         places = end + tl.cumsum(own.to(tl.int32), 0) - 1
         tl.store(rows + numbers, places, own)
@@ -112,8 +112,8 @@ def weighted_sum(
 def quantise_rows(
     x: tl.tensor,
     signs: tl.tensor,
-    codes: tl.tensor,
-    steps: tl.tensor,
+    qx: tl.tensor,
+    scales: tl.tensor,
     width: tl.tensor,
     BLOCKS: tl.constexpr,
 ) -> None:
@@ -126,8 +126,8 @@ def quantise_rows(
     for _ in tl.static_range(_INT8_STAGES):
         even, odd = tl.split(values.reshape(BLOCKS, _INT8_BLOCK // 2, 2))
         values = tl.join(even + odd, even - odd).permute(0, 2, 1).reshape(BLOCKS, _INT8_BLOCK)
-    step = tl.maximum(tl.max(tl.abs(values)) / _INT8_MAX, _LEAST_STEP)
-    step += tl.sum(values * 0)  # which keeps a NaN
-    bits = (values * (1 / step) + _ROUNDER).to(tl.int32, bitcast=True)
-    tl.store(codes + row * padded + columns, bits.to(tl.int8), columns < padded)
-    tl.store(steps + row, step)
+    scale = tl.maximum(tl.max(tl.abs(values)) / _INT8_MAX, _MIN_SCALE)
+    scale += tl.sum(values * 0)  # which keeps a NaN
+    bits = (values * (1 / scale) + _ROUNDER).to(tl.int32, bitcast=True)
+    tl.store(qx + row * padded + columns, bits.to(tl.int8), columns < padded)
+    tl.store(scales + row, scale)

@@ -16,12 +16,12 @@ _A100_BYTES, _HOPPER_BYTES = 163 << 10, 227 << 10
 _RESERVED_BYTES = 4096  # of shared memory, for reductions and scales
 
 
-def block(size: int, least: int = 1) -> int:
+def next_power_of_2(size: int, least: int = 1) -> int:
     """The next power of two. Triton's own helpers are too slow for every launch."""
     return max(1 << (size - 1).bit_length(), least)
 
 
-def pieces(total: int, size: int) -> int:
+def cdiv(total: int, size: int) -> int:
     return -(-total // size)
 
 
@@ -32,7 +32,7 @@ def height_for(rows: int, groups: int) -> int:
 
 
 @cache
-def product_tile(
+def gemm_tile(
     height: int,
     inputs: int,
     activation: ActivationKind | None,
@@ -81,9 +81,9 @@ def _head_shapes(spec: AttentionSpec) -> Constants:
 def rope_tile(spec: AttentionSpec) -> Constants:
     return _head_shapes(spec) | {
         "HALF": spec.rope.width // 2,
-        "GROUP_BLOCK": block(spec.heads // spec.kv_heads),
-        "HEAD_BLOCK": block(max(spec.head_dim, spec.v_head_dim)),
-        "ROPE_BLOCK": block(spec.rope.width),
+        "GROUP_BLOCK": next_power_of_2(spec.heads // spec.kv_heads),
+        "HEAD_BLOCK": next_power_of_2(max(spec.head_dim, spec.v_head_dim)),
+        "ROPE_BLOCK": next_power_of_2(spec.rope.width),
     }
 
 
@@ -93,9 +93,9 @@ def attention_tile(spec: AttentionSpec, dtype: torch.dtype) -> Constants:
     queries, span = (64, 64) if row_bytes <= 256 else (64, 32) if row_bytes <= 512 else (16, 16)
     return _head_shapes(spec) | {
         "FRONT": spec.head_dim - back,
-        "FRONT_BLOCK": block(spec.head_dim - back, 16),
-        "BACK_BLOCK": block(back, 16),
-        "VALUE_BLOCK": block(spec.v_head_dim, 16),
+        "FRONT_BLOCK": next_power_of_2(spec.head_dim - back, 16),
+        "BACK_BLOCK": next_power_of_2(back, 16),
+        "VALUE_BLOCK": next_power_of_2(spec.v_head_dim, 16),
         "QUERIES": queries,
         "STACK": min(spec.heads // spec.kv_heads, queries),
         "SPAN": span,

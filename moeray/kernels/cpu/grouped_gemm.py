@@ -7,9 +7,9 @@ from moeray.kernels.cpu.calls import threaded
 from moeray.kernels.cpu.panels import PANEL
 from moeray.kernels.cpu.prefetch import prefetch_run
 from moeray.kernels.cpu.tile import TILE_ROWS, tile
-from moeray.kernels.cpu.vectors import LANES, at_most, exp, load, spread, store
+from moeray.kernels.cpu.vectors import LANES, at_most, exp, load, splat, store
 from moeray.kernels.grouping import READ_COST
-from moeray.kernels.jit import Array, helper, pieces, share
+from moeray.kernels.jit import Array, cdiv, helper, split_range
 
 BLOCK_ROWS = 256  # rows that a thread keeps in its cache while the weights stream past
 GATED_COLUMNS = PANEL // 2  # a gated panel holds this many gate columns, then as many up columns
@@ -28,7 +28,7 @@ def _gelu_shortfall(size: Any) -> Any:
 
 @helper
 def _load_or(values: Array, start: int, usual: float) -> Any:
-    return load(values, start) if len(values) else spread(usual)
+    return load(values, start) if len(values) else splat(usual)
 
 
 @helper
@@ -88,9 +88,9 @@ def grouped_gemm(
     columns = GATED_COLUMNS if len(activation) > 1 else PANEL
     blocks = 0
     for group in groups:
-        blocks += pieces(group[1], BLOCK_ROWS)
+        blocks += cdiv(group[1], BLOCK_ROWS)
     # Lay the panels of every block of rows end to end by cost, and take an equal stretch.
-    begin, end = share(panels * (len(out) + blocks * READ_COST), part, parts)
+    begin, end = split_range(panels * (len(out) + blocks * READ_COST), part, parts)
 
     row = spent = 0
     for index in range(len(groups)):
@@ -100,19 +100,19 @@ def grouped_gemm(
         offsets = array_at(address + example.nbytes, bias)
         factors = array_at(address + example.nbytes + bias.nbytes, scales)
         following = addresses[groups[min(index + 1, len(groups) - 1), 0]]
-        blocks = pieces(size, BLOCK_ROWS)
+        blocks = cdiv(size, BLOCK_ROWS)
         for block in range(blocks):
-            top, bottom = share(size, block, blocks)
+            top, bottom = split_range(size, block, blocks)
             height, cost = bottom - top, bottom - top + READ_COST
-            first = pieces(max(begin - spent, 0), cost)
-            last = min(pieces(max(end - spent, 0), cost), panels)
-            tiles = pieces(height, TILE_ROWS)
+            first = cdiv(max(begin - spent, 0), cost)
+            last = min(cdiv(max(end - spent, 0), cost), panels)
+            tiles = cdiv(height, TILE_ROWS)
             for panel in range(first, last):
                 upcoming = address + (panel + 1) * panel_bytes if panel + 1 < panels else following
                 if spent + (panel + 1) * cost >= end:  # what follows is not this thread's
                     upcoming = address + panel * panel_bytes
                 for number in range(tiles):
-                    low, high = share(height, number, tiles)
+                    low, high = split_range(height, number, tiles)
                     rows, results = tokens[row + low : row + high], out[row + low : row + high]
                     for result in results:  # or storing them would hold up the next tile's stores
                         prefetch_run(result, panel * columns, columns)

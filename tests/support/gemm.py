@@ -27,10 +27,10 @@ def new_bank(backend, spec, experts):
     return backend.new_bank(spec, slots)
 
 
-def mix(backend, spec, experts, x, choices, weights, actors):
+def mix(backend, spec, experts, x, topk_ids, weights, actors):
     bank, x = new_bank(backend, spec, experts), backend.device.copy(x)
     holds = np.arange(spec.count) % actors == np.arange(actors)[:, None]
-    grouping, parts = group_assignments(choices, holds, np.ones(actors)), []
+    grouping, parts = group_assignments(topk_ids, holds, np.ones(actors)), []
     for groups in grouping.groups.values():
         parts.append(np.empty((len(groups.tokens), spec.hidden), element_type(backend.dtype)))
         backend.run_experts(backend.to_host(x), groups, bank, parts[-1])
@@ -51,8 +51,10 @@ def random_layer(rows, hidden, width, format="plain", bias=False):
 
     shapes = [(width, hidden), (width, hidden), (hidden, width)]
     pairs = [[projection(*shape) for shape in shapes] for _ in range(4)]
-    choices = torch.tensor([0, 1, 3])[torch.rand(rows, 3).argsort()[:, :2]]  # expert 2 gets nothing
-    batch = torch.randn(rows, hidden), choices.int().numpy(), torch.rand(rows, 2)
+    topk_ids = torch.tensor([0, 1, 3])[
+        torch.rand(rows, 3).argsort()[:, :2]
+    ]  # expert 2 gets nothing
+    batch = torch.randn(rows, hidden), topk_ids.int().numpy(), torch.rand(rows, 2)
     return [
         (
             ExpertSpec(4, 2, hidden, width, kind, bias, CLAMPED if bias else Activation()),

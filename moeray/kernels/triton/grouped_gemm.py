@@ -84,9 +84,9 @@ def _load_weights(
 
 
 @triton.jit(do_not_specialize=["rows", "groups", "up_distance"])
-def product(
+def grouped_gemm(
     x: tl.tensor,
-    steps: tl.tensor,
+    x_scales: tl.tensor,
     tokens: tl.tensor,
     sizes: tl.tensor,
     distances: tl.tensor,
@@ -118,7 +118,7 @@ def product(
 
     A program makes HEIGHT rows of WIDTH outputs, for the head on the grid's second axis.
 
-    steps: what 1 stands for in each row of an int8 `x`, or None.
+    x_scales: the scale of each row of an int8 `x`, or None.
     tokens: None for the rows in order.
     sizes: [groups, 2] as in `Groups`, or None for one group of `rows`. GROUPS is at least `groups`.
     distances: from `values`, `scales` and `bias` to each expert's own.
@@ -151,7 +151,7 @@ def product(
     starts = x + (sources.to(tl.int64) * tl.num_programs(1) + head) * inputs
     columns = head * outputs + tl.minimum(own_columns, outputs - 1)
 
-    sums = tl.zeros((WIDTH, HEIGHT), tl.float32 if steps is None else tl.int32)
+    sums = tl.zeros((WIDTH, HEIGHT), tl.float32 if x_scales is None else tl.int32)
     ups = tl.zeros_like(sums)
     for first in range(0, inputs, DEPTH):
         right = rounded(_load_rows(starts, first, inputs, DEPTH, EVEN), OPERAND).T
@@ -175,12 +175,12 @@ def product(
             )
             ups = dot(rounded(left, OPERAND), right, ups)
 
-    if steps is not None:
-        step = tl.load(steps + sources)[None, :]
-        sums = sums.to(tl.float32) * tl.load(_moved(scales, distance) + columns)[:, None] * step
+    if x_scales is not None:
+        x_scale = tl.load(x_scales + sources)[None, :]
+        sums = sums.to(tl.float32) * tl.load(_moved(scales, distance) + columns)[:, None] * x_scale
         if GATED:
             scale = tl.load(_moved(scales, distance + up_distance) + columns)[:, None]
-            ups = ups.to(tl.float32) * scale * step
+            ups = ups.to(tl.float32) * scale * x_scale
     if bias is not None:
         sums += tl.load(_moved(bias, distance) + columns)[:, None]
         if GATED:

@@ -11,12 +11,12 @@ from moeray.kernels.cpu.panels import PANEL
 from moeray.kernels.cpu.staging import copy_row
 from moeray.kernels.cpu.vectors import LANES, load, store
 from moeray.kernels.interface import PAGE_TOKENS
-from moeray.kernels.jit import Array, helper, share
+from moeray.kernels.jit import Array, helper, split_range
 from moeray.model.spec import AttentionSpec
 
 
 @dataclass(frozen=True)
-class Cache:
+class KVCache:
     """One head's page is a panel. Tokens are its columns in keys, and its lines in values.
 
     Latent attention stores only keys. Its `values` has a page for each thread to turn them into.
@@ -30,7 +30,7 @@ class Cache:
     @classmethod
     def reserve(
         cls, attention: AttentionSpec, pages: int, dtype: DTypeLike, threads: int
-    ) -> "Cache":
+    ) -> "KVCache":
         per_word = 4 // np.dtype(dtype).itemsize
         key_shape = (-(-attention.head_dim // per_word), PAGE_TOKENS, per_word)
         value_shape = (-(-attention.v_head_dim // PANEL), PAGE_TOKENS // per_word, PANEL, per_word)
@@ -53,24 +53,24 @@ def _rotate(head: Array, cos: Array, sin: Array) -> None:
 
 
 @helper
-def _write_key(key: Array, slot: int, panel: Array) -> None:
+def _write_key(key: Array, offset: int, panel: Array) -> None:
     per_word = 4 // panel.itemsize
     for line in range(len(panel)):
         for half in range(per_word):
-            panel[line, slot, half] = key[line * per_word + half]
+            panel[line, offset, half] = key[line * per_word + half]
 
 
 @helper
-def _write_value(value: Array, slot: int, panels: Array) -> None:
+def _write_value(value: Array, offset: int, panels: Array) -> None:
     per_word = 4 // panels.itemsize
     for panel in range(len(panels)):
-        line = panels[panel, slot // per_word]
-        if slot % per_word == 0:
+        line = panels[panel, offset // per_word]
+        if offset % per_word == 0:
             # Attention reads whole words, and the page's last user may have left NaN in this one.
             for column in range(PANEL):
                 line[column, per_word - 1] = 0
         for column in range(PANEL):
-            line[column, slot % per_word] = value[panel * PANEL + column]
+            line[column, offset % per_word] = value[panel * PANEL + column]
 
 
 @helper
@@ -106,20 +106,20 @@ def rotate_and_store(
     kv_heads = keys.shape[1]
     group = heads // kv_heads
     staged = staging[part]
-    first, end = share(kv_heads, part, parts)
+    first, end = split_range(kv_heads, part, parts)
     for sequence in range(len(pages)):
         for row in range(starts[sequence], starts[sequence + 1]):
             position = positions[row]
             cos, sin = rotations[position, 0], rotations[position, 1]
-            page, slot = pages[sequence, position // PAGE_TOKENS], position % PAGE_TOKENS
+            page, offset = pages[sequence, position // PAGE_TOKENS], position % PAGE_TOKENS
             for head in range(first, end):
                 for query in range(head * group, (head + 1) * group):
                     _rotate(qkv[row, query * head_dim :], cos, sin)
                 key = qkv[row, (heads + head) * head_dim :][:head_dim]
                 _rotate(key, cos, sin)
                 copy_row(key, staged)
-                _write_key(staged, slot, keys[page, head])
+                _write_key(staged, offset, keys[page, head])
                 if v_head_dim:
                     value = qkv[row, (heads + kv_heads) * head_dim + head * v_head_dim :]
                     copy_row(value[:v_head_dim], staged)
-                    _write_value(staged, slot, values[page, head])
+                    _write_value(staged, offset, values[page, head])

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from moeray.kernels.reference import ReferenceBackend
 from moeray.model.spec import ExpertSpec
 from moeray.quant.formats import ExpertWeights, Weight
-from tests.support.backends import BACKENDS, BF16_STEP, blank, cases, every_path, exact, tuned
-from tests.support.products import linear, mix, new_bank, random_layer
+from tests.support.backends import BACKENDS, BF16_EPSILON, blank, cases, every_path, exact, tuned
+from tests.support.gemm import linear, mix, new_bank, random_layer
 from tests.support.quantise import E2M1, E4M3
 
 SIZES = [1, 2, 7, 16, 31, 64, 65, 130, 257]
@@ -60,7 +60,7 @@ def test_experts_match_reference_on_plainly_expanded_weights(path, dtype, format
         stored, expanded = random_layer(*shape, format, bias)
         expected = mix(ReferenceBackend(dtype), *expanded, actors=1)
         # The two may round to neighbouring values, inside the expert and again at its output.
-        error = 1e-5 if dtype == torch.float32 else 4 * BF16_STEP
+        error = 1e-5 if dtype == torch.float32 else 4 * BF16_EPSILON
         for name in "reference", path:
             actual = mix(BACKENDS[name](dtype, 2), *stored, actors=2)
             assert_close(actual, expected, atol=error * max(1, expected.abs().max()), rtol=0)
@@ -97,12 +97,12 @@ def test_every_code_has_its_exact_value(path, format):
 @every_path
 @every_format
 def test_experts_keep_their_bits_in_any_batch_and_placement(path, dtype, format):
-    (spec, experts, x, choices, weights), _ = random_layer(
+    (spec, experts, x, topk_ids, weights), _ = random_layer(
         130 if path == "triton" else 600, 64, 96, format
     )
-    whole = mix(BACKENDS[path](dtype, 1), spec, experts, x, choices, weights, actors=1)
+    whole = mix(BACKENDS[path](dtype, 1), spec, experts, x, topk_ids, weights, actors=1)
     for rows, actors, threads in (1, 2, 2), (5, 4, 1), (33, 3, 3):
-        batch = x[:rows], choices[:rows], weights[:rows]
+        batch = x[:rows], topk_ids[:rows], weights[:rows]
         part = mix(BACKENDS[path](dtype, threads), spec, experts, *batch, actors)
         assert torch.equal(part, whole[:rows])
 
@@ -111,8 +111,8 @@ def test_experts_keep_their_bits_in_any_batch_and_placement(path, dtype, format)
 @pytest.mark.parametrize("rows", [1, 30, 1100])
 def test_grouping_on_the_device_gives_the_bits_of_grouping_on_the_host(rows):
     backend = BACKENDS["triton"](torch.bfloat16, 1)
-    (spec, experts, x, choices, weights), _ = random_layer(rows, 20, 9)
+    (spec, experts, x, topk_ids, weights), _ = random_layer(rows, 20, 9)
     copy, out = backend.device.copy, blank(backend, rows, 20)
-    routing = copy(torch.from_numpy(choices), torch.int32), copy(weights)
-    backend.mix(copy(x), *routing, new_bank(backend, spec, experts), out)
-    assert torch.equal(out.cpu(), mix(backend, spec, experts, x, choices, weights, actors=1))
+    routing = copy(torch.from_numpy(topk_ids), torch.int32), copy(weights)
+    backend.fused_moe(copy(x), *routing, new_bank(backend, spec, experts), out)
+    assert torch.equal(out.cpu(), mix(backend, spec, experts, x, topk_ids, weights, actors=1))
