@@ -19,15 +19,15 @@ from moeray.text.tokenizer import load_tokenizer
 def describe_model(settings: EngineSettings) -> ServedModel:
     files = ModelFiles.find(settings.model, settings.revision)
     spec = read_spec(files.folder)
-    if settings.quantize:
-        if (format := spec.experts.format) != "plain":
-            raise StartupError(
-                f"--quantize needs 16 or 32 bits, and this model is already {format}."
-            )
-        spec = spec.with_format("int8")
     precision = Precision(
         settings.dtype or spec.usual_dtype, settings.portable_kernels, settings.quantize
     )
+    if precision.expert_format:
+        if (format := spec.experts.format).is_quantised:
+            raise StartupError(
+                f"--quantize needs 16 or 32 bits, and this model is already {format}."
+            )
+        spec = spec.with_format(precision.expert_format)
     return ServedModel(files, spec, precision, settings.step_tokens)
 
 

@@ -12,7 +12,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 from moeray.kernels.choose import gpu_backend
 from moeray.model.spec import GateSpec, Precision
-from moeray.quant.formats import ExpertWeights, Weight
+from moeray.quant.formats import PLAIN, ExpertWeights, Weight
+from moeray.quant.fp8 import FP8
 from tests.support.specs import published_spec
 
 REAL = torch.cuda.is_available()
@@ -72,10 +73,10 @@ def our_layer(spec, block):
     """With the same weights."""
 
     def stored(matrix):
-        if spec.format == "plain":
+        if spec.format is PLAIN:
             return Weight(matrix)
         scales = torch.full([-(-size // 128) for size in matrix.shape], 2.0**-8)
-        return Weight((matrix * 2**8).to(torch.float8_e4m3fn), scales)
+        return Weight((matrix * 2**8).to(torch.float8_e4m3fn), scales, format=FP8)
 
     backend, slots = gpu_backend(Precision()), {}
     for expert, (gate_up, down) in enumerate(
@@ -116,7 +117,8 @@ def compare(name, spec, block, bandwidth, peak):
         ratio, share = their_time / our_time, max(reading, multiplying) / device_seconds(ours)
         missed = ratio < (2 if tokens <= 64 else 1) or share < goal
         print(
-            f"{name:10}{spec.format:>7}{tokens:7}{1e6 * our_time:10.0f}{1e6 * their_time:14.0f}"
+            f"{name:10}{spec.format.name:>7}{tokens:7}"
+            f"{1e6 * our_time:10.0f}{1e6 * their_time:14.0f}"
             f"{ratio:7.2f}{share:6.0%} of {bound:7}{'MISSED' if missed else 'met':>7}",
             flush=True,
         )
@@ -133,7 +135,7 @@ def compare_layers():
             print(f"{name}: left out, for want of memory")
             continue
         block = their_layer(spec)
-        for format in dict.fromkeys(["plain", spec.format]):  # theirs is always bfloat16
+        for format in dict.fromkeys([PLAIN, spec.format]):  # theirs is always bfloat16
             compare(name, replace(spec, format=format), block, bandwidth, peak)
         del block
         torch.cuda.empty_cache()

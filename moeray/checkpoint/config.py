@@ -13,13 +13,10 @@ from moeray.checkpoint.families import FAMILIES
 from moeray.checkpoint.files import LAYER_TYPE, QUANTISATION_FILES, read_json, read_json_if_any
 from moeray.checkpoint.rope import merge_rope_scaling
 from moeray.errors import StartupError
-from moeray.model.spec import FP8_BLOCK, Format, ModelSpec, SavedLayerSpec
+from moeray.model.spec import ModelSpec, SavedLayerSpec
+from moeray.quant.formats import PLAIN, Format
+from moeray.quant.published import PUBLISHED_FORMATS
 
-# What each method's settings must be, where they are given.
-_QUANTISATIONS: dict[Format, dict[str, list[Any]]] = {
-    "fp8": {"fmt": ["e4m3"], "activation_scheme": ["dynamic"]},
-    "mxfp4": {},
-}
 _OTHER_QUANTISATION_KEYS = "quantization", "compression_config"  # MLX's, and compressed-tensors'
 
 
@@ -86,27 +83,21 @@ def _refuse_other_quantisation(folder: Path, settings: dict[str, Any]) -> None:
         if method or "quant_algo" not in details:  # ModelOpt writes null for plain weights
             raise StartupError(
                 f"The model is quantised{f' to {method}' if method else ''}, as {place} says, in "
-                f"a way that is not supported. Supported methods: {', '.join(_QUANTISATIONS)}, "
+                f"a way that is not supported. Supported methods: {', '.join(PUBLISHED_FORMATS)}, "
                 "in config.json's quantization_config."
             )
 
 
 def _read_format(quantisation: dict[str, Any]) -> Format:
     if not quantisation:
-        return "plain"
+        return PLAIN
     method: Any = quantisation.get("quant_method")
-    if method not in _QUANTISATIONS:
+    if method not in PUBLISHED_FORMATS:
         raise StartupError(
             f"The model's quantization_config has the quant_method {method!r}, which is not "
-            f"supported. Supported methods: {', '.join(_QUANTISATIONS)}."
+            f"supported. Supported methods: {', '.join(PUBLISHED_FORMATS)}."
         )
-    wrong = {
-        key: quantisation[key]
-        for key, allowed in _QUANTISATIONS[method].items()
-        if quantisation.get(key, allowed[0]) not in allowed
-    }
-    if method == "fp8" and (block := quantisation.get("weight_block_size")) != [FP8_BLOCK] * 2:
-        wrong["weight_block_size"] = block
-    for key, value in wrong.items():
+    format = PUBLISHED_FORMATS[method]
+    for key, value in format.unsupported_settings(quantisation).items():
         raise StartupError(f"The model's quantization_config.{key}, {value!r}, is not supported.")
-    return "fp8" if method == "fp8" else "mxfp4"
+    return format

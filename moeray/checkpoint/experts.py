@@ -1,17 +1,14 @@
 """Finds one routed expert in a checkpoint. The names that are present say how it is laid out."""
 
-from functools import partial
-
-import torch
+from dataclasses import replace
 
 from moeray.checkpoint.projections import Scope
 from moeray.checkpoint.saved_layer import read_saved_expert
 from moeray.checkpoint.tensors import Checkpoint
 from moeray.errors import StartupError
-from moeray.model.spec import MXFP4_BLOCK, ExpertSpec, MoESpec, SavedLayerSpec
+from moeray.model.spec import ExpertSpec, MoESpec, SavedLayerSpec
 from moeray.quant.formats import ExpertWeights, Weight
-
-_BYTES = (torch.uint8,)
+from moeray.quant.mxfp4 import MXFP4
 
 
 def mlp_scope(layer: Scope) -> Scope:
@@ -34,9 +31,9 @@ def read_expert(checkpoint: Checkpoint, spec: MoESpec, layer: int, expert: int) 
         weights = _stacked(block / "experts", spec.experts, expert, "gate_up_proj", "down_proj")
     else:
         weights = (block / f"experts.{expert}").mlp(spec.hidden, spec.experts.width)
-    stored = "plain" if spec.experts.format == "int8" else spec.experts.format
+    stored = spec.experts.format.in_checkpoint
     for weight in weights.projections:
-        if weight.format != stored:
+        if weight.format is not stored:
             raise StartupError(
                 f"Expert {expert} of {block.prefix[:-1]} is stored as {weight.format}, but "
                 f"config.json implies {stored} for every expert."
@@ -57,14 +54,12 @@ def _interleaved(experts: Scope, spec: ExpertSpec, expert: int) -> ExpertWeights
     """gpt-oss stacks them too. Gate and up rows alternate, and plain matrices are transposed."""
 
     def read(name: str, outputs: int, inputs: int, rows: slice) -> Weight:
-        own = partial(experts.read, expert=expert)
-        bias = own(f"{name}_bias", spec.count, outputs)[rows]
-        if f"{name}_blocks" not in experts:
-            return Weight(own(name, spec.count, inputs, outputs).T[rows], bias=bias)
-        shape = spec.count, outputs, inputs // MXFP4_BLOCK
-        codes = own(f"{name}_blocks", *shape, MXFP4_BLOCK // 2, types=_BYTES)
-        scales = own(f"{name}_scales", *shape, types=_BYTES)
-        return Weight(codes[rows].flatten(1), scales[rows], bias)
+        bias = experts.read(f"{name}_bias", spec.count, outputs, expert=expert)[rows]
+        if MXFP4.is_stacked(experts, name):
+            weight = MXFP4.read_stacked(experts, name, (spec.count, outputs, inputs), expert, rows)
+            return replace(weight, bias=bias)
+        transposed = experts.read(name, spec.count, inputs, outputs, expert=expert)
+        return Weight(transposed.T[rows], bias=bias)
 
     return ExpertWeights(
         read("gate_up_proj", 2 * spec.width, spec.hidden, slice(0, None, 2)),

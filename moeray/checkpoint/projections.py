@@ -7,16 +7,17 @@ from torch import Tensor
 
 from moeray.checkpoint.tensors import FLOATS, Checkpoint
 from moeray.errors import StartupError
-from moeray.model.spec import FP8_BLOCK, AttentionSpec
-from moeray.quant.formats import ExpertWeights, Weight
+from moeray.model.spec import AttentionSpec
+from moeray.quant.formats import PLAIN, ExpertWeights, Format, Weight
+from moeray.quant.fp8 import FP8, FP8_BLOCK, fp8_blocks
+from moeray.quant.published import PUBLISHED_FORMATS
 
-_E4M3 = (torch.float8_e4m3fn,)
-_MIMO_WIDTHS = 192, 128
+_MIMO_WIDTHS = 192, 128  # of a key head and a value head
 
 
 @dataclass(frozen=True)
 class Scope:
-    """The tensors whose names start alike."""
+    """The tensors of a checkpoint whose names start with `prefix`. `scope / "mlp"` narrows it."""
 
     checkpoint: Checkpoint
     prefix: str
@@ -28,7 +29,7 @@ class Scope:
         return Scope(self.checkpoint, f"{self.prefix}{name}.")
 
     def first_of(self, *names: str, suffix: str = "") -> str:
-        """The one that is present. If none is, reading the first says so."""
+        """Picks the name that is present, or else the first, so that reading it reports that."""
         return next((name for name in names if name + suffix in self), names[0])
 
     def read(
@@ -40,43 +41,50 @@ class Scope:
     ) -> Tensor:
         return self.checkpoint.read(self.prefix + name, *shape, types=types, expert=expert)
 
-    def projection(
-        self, name: str, outputs: int, inputs: int, bias: bool = False, scale_rows: int = 0
-    ) -> Weight:
-        offsets = self.read(f"{name}.bias", outputs) if bias else None
-        if f"{name}.weight_scale_inv" not in self:
-            return Weight(self.read(f"{name}.weight", outputs, inputs), bias=offsets)
-        scales = scale_rows or _blocks(outputs), _blocks(inputs)
-        return Weight(
-            self.read(f"{name}.weight", outputs, inputs, types=_E4M3),
-            self.read(f"{name}.weight_scale_inv", *scales),
-            offsets,
-        )
+    def projection(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Weight:
+        weight = self._format_of(name).read(self, name, outputs, inputs)
+        return self._with_bias(weight, name) if bias else weight
 
     def mlp(self, hidden: int, width: int) -> ExpertWeights:
-        names = ("w1", "w3", "w2") if "w1.weight" in self else ("gate_proj", "up_proj", "down_proj")
-        shapes = (width, hidden), (width, hidden), (hidden, width)
-        return ExpertWeights(*(self.projection(n, *s) for n, s in zip(names, shapes, strict=True)))
+        gate, up, down = "gate_proj", "up_proj", "down_proj"
+        if "w1.weight" in self:
+            gate, up, down = "w1", "w3", "w2"
+        return ExpertWeights(
+            self.projection(gate, width, hidden),
+            self.projection(up, width, hidden),
+            self.projection(down, hidden, width),
+        )
 
     def keys_and_values(self, spec: AttentionSpec, hidden: int) -> tuple[Weight, Weight]:
-        heads, widths = spec.kv_heads, (spec.head_dim, spec.v_head_dim)
-        key_scales = "k_proj.weight_scale_inv"
-        fused = (
-            widths == _MIMO_WIDTHS
-            and key_scales in self
-            and self.checkpoint.shape(self.prefix + key_scales)[:1] != (_blocks(heads * widths[0]),)
-        )
-        keys = self.projection("k_proj", heads * widths[0], hidden, spec.bias, fused * 2 * heads)
-        values = self.projection("v_proj", heads * widths[1], hidden, spec.bias)
+        heads, key_rows = spec.kv_heads, spec.kv_heads * spec.head_dim
+        if fused := self._has_fused_scales(spec):
+            keys = FP8.read(self, "k_proj", key_rows, hidden, scale_rows=2 * heads)
+        else:
+            keys = self.projection("k_proj", key_rows, hidden)
+        if spec.bias:
+            keys = self._with_bias(keys, "k_proj")
+        values = self.projection("v_proj", heads * spec.v_head_dim, hidden, spec.bias)
         return _unfuse_scales(keys, values, heads) if fused else (keys, values)
 
+    def _format_of(self, name: str) -> Format:
+        for format in PUBLISHED_FORMATS.values():
+            if format.is_stored(self, name):
+                return format
+        return PLAIN
 
-def _blocks(size: int) -> int:
-    return -(-size // FP8_BLOCK)
+    def _with_bias(self, weight: Weight, name: str) -> Weight:
+        return replace(weight, bias=self.read(f"{name}.bias", len(weight.values)))
+
+    def _has_fused_scales(self, spec: AttentionSpec) -> bool:
+        """Whether this is one of the layers that `_unfuse_scales` is for."""
+        if (spec.head_dim, spec.v_head_dim) != _MIMO_WIDTHS or not FP8.is_stored(self, "k_proj"):
+            return False
+        shape = self.checkpoint.shape(f"{self.prefix}k_proj.weight_scale_inv")
+        return shape[:1] != (fp8_blocks(spec.kv_heads * spec.head_dim),)
 
 
 def _unfuse_scales(keys: Weight, values: Weight, heads: int) -> tuple[Weight, Weight]:
-    """Give each row its own scales, in a layer of MiMo-V2-Flash that has too many for its keys.
+    """Gives each row its own scales, in a layer of MiMo-V2-Flash that has too many for its keys.
 
     There each head's key and value rows were quantised end to end, in three blocks. The keys got
     the first two scales, though the second also covers half of the value rows.
@@ -87,7 +95,6 @@ def _unfuse_scales(keys: Weight, values: Weight, heads: int) -> tuple[Weight, We
     blocks = torch.cat(
         [scales.unflatten(0, (heads, -1)) for scales in (keys.scales, values.scales)], 1
     )
-    rows = blocks.repeat_interleave(FP8_BLOCK, 1)[:, : sum(_MIMO_WIDTHS)].split(_MIMO_WIDTHS, 1)
-    return replace(keys, scales=rows[0].flatten(0, 1)), replace(
-        values, scales=rows[1].flatten(0, 1)
-    )
+    by_row = blocks.repeat_interleave(FP8_BLOCK, 1)[:, : sum(_MIMO_WIDTHS)]
+    key_scales, value_scales = (part.flatten(0, 1) for part in by_row.split(_MIMO_WIDTHS, 1))
+    return replace(keys, scales=key_scales), replace(values, scales=value_scales)

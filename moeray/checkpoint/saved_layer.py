@@ -137,7 +137,7 @@ def read_config(folder: Path) -> tuple[LayerConfig, SavedLayerSpec]:
 
 
 def read_saved_expert(scope: Scope, spec: ExpertSpec, index: int) -> ExpertWeights:
-    rows = (1 + spec.activation.gated) * spec.width
+    rows = spec.up_rows
     up = scope.read("up", spec.count, rows, spec.hidden, expert=index)
     down = scope.read("down", spec.count, spec.hidden, spec.width, expert=index)
     if spec.activation.gated:

@@ -30,7 +30,9 @@ class ServedModel:
     def router_bytes(self) -> int:
         spec, itemsize = self.spec, self.precision.itemsize
         embedding = spec.embedding_parameters if isinstance(spec, ModelSpec) else 0
-        matrices = (spec.router_parameters - embedding) * (1 if self.precision.int8 else itemsize)
+        parameters = spec.router_parameters - embedding
+        # Scales for each row are too small a part to count.
+        matrices = self.precision.router_format.size(parameters, outputs=0, itemsize=itemsize)
         return matrices + embedding * itemsize
 
     def slots(self, memory: float) -> int:

@@ -16,10 +16,10 @@ from moeray.checkpoint.tensors import ServedCheckpoint
 from moeray.experts.address import ExpertMask, StoreAddress
 from moeray.experts.device_store import DeviceStore
 from moeray.experts.store import ExpertStore
-from moeray.kernels.cpu.int8 import quantise_expert
 from moeray.kernels.devices import element_type
 from moeray.kernels.grouping import work_of
 from moeray.kernels.interface import AnyBackend, Groups, Rows, warm_up_sizes
+from moeray.kernels.quantise import quantise_expert
 from moeray.kernels.slots import PlainSlots
 from moeray.machine import release_freed_memory
 from moeray.model.spec import MoESpec
@@ -61,8 +61,7 @@ class Shard:
                 if abandoned():
                     raise InterruptedError("The load is no longer wanted.")
                 weights = read_expert(checkpoint, self.spec, layer, expert)
-                if self.spec.experts.format == "int8":
-                    weights = quantise_expert(weights)
+                weights = quantise_expert(weights, self.spec.experts.format)
                 self.backend.pack_expert(self.spec.experts, weights, self._slot(layer, expert))
                 checkpoint.confirm()
         release_freed_memory()

@@ -21,7 +21,7 @@ def gpu_backend(precision: Precision, cuda_graphs: bool = False) -> AnyBackend:
 
     target = Target.present()
     graphs = Replays(capture) if cuda_graphs and target.device.kind == "cuda" else None
-    return TritonBackend(getattr(torch, precision.dtype), target, graphs, precision.int8)
+    return TritonBackend(getattr(torch, precision.dtype), target, graphs, precision.router_format)
 
 
 def why_no_gpu(local: bool) -> str | None:

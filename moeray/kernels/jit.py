@@ -36,9 +36,9 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 def _sources_digest() -> str:
     """A digest of the files that any kernel may take code or constants from."""
     kernels = Path(__file__).parent
-    shared = "jit.py", "interface.py", "grouping.py", "../quant/formats.py", "../model/spec.py"
-    sources = [kernels / name for name in shared]
-    sources += sorted((kernels / "cpu").glob("*.py"))
+    sources = [kernels / name for name in ("jit.py", "interface.py", "grouping.py")]
+    for folder in kernels / "cpu", kernels.parent / "quant":
+        sources += sorted(folder.glob("*.py"))
     return _digest(b"".join(source.read_bytes() for source in sources))
 
 

@@ -13,15 +13,8 @@ from moeray.kernels.devices import Device, as_array, as_tensor
 from moeray.kernels.interface import PAGE_TOKENS, AttentionMetadata, Groups, Indices, Rows, SpanNorm
 from moeray.kernels.routing import route
 from moeray.kernels.slots import PlainSlots
-from moeray.model.spec import INT8_BLOCK, Activation, AttentionSpec, ExpertSpec, GateSpec
-from moeray.quant.formats import (
-    INT8_MAX,
-    INT8_MIN_SCALE,
-    INT8_SIGNS,
-    INT8_WEIGHT_NORM,
-    ExpertWeights,
-    Weight,
-)
+from moeray.model.spec import Activation, AttentionSpec, ExpertSpec, GateSpec
+from moeray.quant.formats import PLAIN, ExpertWeights, Format, Weight
 
 Matrix = Callable[[Tensor], Tensor]
 Gate = tuple[GateSpec, Tensor, Tensor]  # with its weight and its bias
@@ -42,18 +35,18 @@ class ReferenceBackend:
     device = Device()
     warm_up_rows: tuple[int, ...] = ()
 
-    def __init__(self, dtype: torch.dtype, int8: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype, format: Format = PLAIN) -> None:
+        """`format` is what `pack` and `pack_gated` quantise to."""
         self.dtype = dtype
-        self._int8 = int8
+        self._format = format
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Matrix:
         offsets = None if bias is None else self.device.copy(bias)
         stored = Weight(self.device.copy(weight, self.dtype), bias=offsets)
-        if self._int8:
-            qweight, scales = _to_int8(weight.float(), INT8_WEIGHT_NORM - 2)
-            stored = Weight(qweight, scales / INT8_BLOCK, offsets)
+        if self._format.is_quantised:
+            stored = self._format.quantise(Weight(weight, bias=offsets))
         return lambda x: _activate(activation, _project(stored, x))
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
@@ -199,21 +192,8 @@ class ReferenceBackend:
         out.copy_((outputs * weights[..., None]).sum(1))
 
 
-def _to_int8(rows: Tensor, most_norm: float = torch.inf) -> tuple[Tensor, Tensor]:
-    """Their rotated codes, and what 1 stands for in each."""
-    rotation = torch.ones(1, 1)
-    while len(rotation) < INT8_BLOCK:
-        rotation = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), rotation)
-    blocks = functional.pad(rows, (0, -rows.shape[1] % INT8_BLOCK)).unflatten(1, (-1, INT8_BLOCK))
-    rotated = (blocks * torch.tensor(INT8_SIGNS) @ rotation).flatten(1)
-    norms = rotated.unflatten(1, (-1, 8, 2, 2)).norm(dim=(2, 4)).amax((1, 2))
-    scales = (rotated.abs().amax(1) / INT8_MAX).maximum(norms / most_norm).clamp(min=INT8_MIN_SCALE)
-    return (rotated * (1 / scales[:, None])).round().to(torch.int8), scales
-
-
 def _project(weight: Weight, x: Tensor) -> Tensor:
-    if weight.format == "int8":
-        x = Weight(*_to_int8(x.float())).expand()
+    x = weight.format.prepare_inputs(x)
     return functional.linear(x.float(), weight.expand().float(), weight.bias)
 
 

@@ -1,4 +1,4 @@
-"""An expert's slot with each tensor as the checkpoint has it, one after another."""
+"""The simplest layout of an expert's slot: each of its format's tensors, one after another."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moeray.model.spec import FP8_BLOCK, MXFP4_BLOCK, ExpertSpec, Format
-from moeray.quant.formats import ExpertWeights, Weight, int8_width
+from moeray.model.spec import ExpertSpec
+from moeray.quant.formats import ExpertWeights, Format, Part, Weight
 
 ALIGNMENT = 64  # of every tensor that torch allocates, and of each part of a slot
-
-_Part = tuple[tuple[int, ...], torch.dtype]
 
 
 @dataclass(frozen=True)
 class Projection:
+    """The layout of one projection's values, scales and bias in a run of bytes."""
+
     outputs: int
     inputs: int
     dtype: torch.dtype
@@ -24,45 +24,35 @@ class Projection:
 
     @property
     def size(self) -> int:
-        return sum(map(_bytes, self._parts().values()))
+        return sum(map(_aligned_bytes, self._parts().values()))
 
     def view(self, memory: Tensor) -> Weight:
         views, start = {}, 0
-        for name, (shape, dtype) in self._parts().items():
-            views[name] = (
-                memory[start:][: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-            )
-            start += _bytes((shape, dtype))
-        return Weight(**views)
+        for name, part in self._parts().items():
+            views[name] = memory[start : start + _bytes(part)].view(part.dtype).view(part.shape)
+            start += _aligned_bytes(part)
+        return Weight(**views, format=self.format)
 
     def pack(self, weight: Weight, memory: Tensor) -> None:
-        for name, view in vars(self.view(memory)).items():
-            if view is not None:
-                view.copy_(getattr(weight, name))
+        target = self.view(memory)
+        for name in self._parts():
+            getattr(target, name).copy_(getattr(weight, name))
 
-    def _parts(self) -> dict[str, _Part]:
-        outputs, inputs = self.outputs, self.inputs
-        parts: dict[str, _Part] = {"values": ((outputs, inputs), self.dtype)}
-        if self.format == "fp8":
-            parts["values"] = (outputs, inputs), torch.float8_e4m3fn
-            parts["scales"] = (-(-outputs // FP8_BLOCK), -(-inputs // FP8_BLOCK)), torch.float32
-        elif self.format == "mxfp4":
-            parts["values"] = (outputs, inputs // 2), torch.uint8
-            parts["scales"] = (outputs, inputs // MXFP4_BLOCK), torch.uint8
-        elif self.format == "int8":
-            parts["values"] = (outputs, int8_width(inputs)), torch.int8
-            parts["scales"] = (outputs,), torch.float32
+    def _parts(self) -> dict[str, Part]:
+        parts = self.format.parts(self.outputs, self.inputs, self.dtype)
         if self.bias:
-            parts["bias"] = (outputs,), torch.float32
+            parts["bias"] = Part((self.outputs,), torch.float32)
         return parts
 
 
 class PlainSlots:
+    """The layout of a slot that holds any gate projection, then the up and the down one."""
+
     def __init__(self, experts: ExpertSpec, dtype: torch.dtype) -> None:
         self.experts = experts
         up = Projection(experts.width, experts.hidden, dtype, experts.format, experts.bias)
         down = replace(up, outputs=experts.hidden, inputs=experts.width)
-        self._projections = [*[up] * experts.activation.gated, up, down]
+        self._projections = [up, up, down] if experts.activation.gated else [up, down]
         self._sizes = [projection.size for projection in self._projections]
         self.size = sum(self._sizes)
 
@@ -77,6 +67,10 @@ class PlainSlots:
             projection.pack(weight, memory)
 
 
-def _bytes(part: _Part) -> int:
-    size = math.prod(part[0]) * part[1].itemsize
+def _bytes(part: Part) -> int:
+    return math.prod(part.shape) * part.dtype.itemsize
+
+
+def _aligned_bytes(part: Part) -> int:
+    size = _bytes(part)
     return size + -size % ALIGNMENT

@@ -5,14 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+from moeray.quant.formats import PLAIN, Format
+from moeray.quant.int8 import INT8
+
 DType = Literal["bfloat16", "float32"]
-Format = Literal["plain", "fp8", "mxfp4", "int8"]  # moeray/quant/formats.py describes them
 Quantize = Literal["int8", "int8-experts"]
 ActivationKind = Literal["swiglu", "relu", "gelu"]
-
-FP8_BLOCK = 128  # outputs and inputs that share a scale
-MXFP4_BLOCK = 32  # inputs that share a scale
-INT8_BLOCK = 128  # inputs that are rotated together
 
 
 @dataclass(frozen=True)
@@ -142,31 +140,34 @@ class ExpertSpec:
     top_k: int
     hidden: int
     width: int
-    format: Format = "plain"
+    format: Format = PLAIN
     bias: bool = False
     activation: Activation = Activation()
 
     def __post_init__(self) -> None:
         if not 0 < self.top_k <= self.count:
             raise ValueError(f"a token cannot go to {self.top_k} of {self.count} experts")
-        if self.format == "mxfp4" and (self.hidden % MXFP4_BLOCK or self.width % MXFP4_BLOCK):
-            raise ValueError(f"MXFP4 needs widths that are multiples of {MXFP4_BLOCK}")
+        multiple = self.format.inputs_multiple
+        if self.hidden % multiple or self.width % multiple:
+            name = self.format.name.upper()
+            raise ValueError(f"{name} needs widths that are multiples of {multiple}")
 
     @property
     def parameters(self) -> int:
         """The weights of one expert."""
-        return (2 + self.activation.gated) * self.hidden * self.width
+        return (self.up_rows + self.width) * self.hidden
+
+    @property
+    def up_rows(self) -> int:
+        """The outputs of the up matrix, together with those of any gate matrix."""
+        return 2 * self.width if self.activation.gated else self.width
 
     def size(self, itemsize: int) -> int:
         """The bytes of one expert, before a back end pads it."""
-        matrices = {
-            "plain": self.parameters * itemsize,
-            "fp8": self.parameters + 4 * self.parameters // FP8_BLOCK**2,
-            "int8": self.parameters + 4 * (self.parameters // self.hidden + self.hidden),
-            "mxfp4": self.parameters // 2 + self.parameters // MXFP4_BLOCK,
-        }
-        biases = (1 + self.activation.gated) * self.width + self.hidden
-        return matrices[self.format] + self.bias * 4 * biases
+        outputs = self.up_rows + self.hidden
+        bias_bytes = 4 * outputs if self.bias else 0
+        # A format with a scale for each row is allowed `width` more of them than it needs.
+        return self.format.size(self.parameters, outputs + self.width, itemsize) + bias_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -274,9 +275,14 @@ class Precision:
     quantize: Quantize | None = None
 
     @property
-    def int8(self) -> bool:
-        """Whether the router's matrices are. The experts' format is in their spec."""
-        return self.quantize == "int8"
+    def router_format(self) -> Format:
+        """The format that the router's matrices are kept in."""
+        return router_format(self.quantize)
+
+    @property
+    def expert_format(self) -> Format | None:
+        """The format that the experts are quantised to, or None to keep the checkpoint's."""
+        return INT8 if self.quantize else None
 
     @property
     def itemsize(self) -> int:
@@ -289,3 +295,8 @@ class CacheSize:
 
     positions: int  # the longest sequence
     pages: Mapping[int | None, int]  # for the layers of each window
+
+
+def router_format(quantize: Quantize | None) -> Format:
+    """The format that `--quantize` gives the router's matrices."""
+    return INT8 if quantize == "int8" else PLAIN

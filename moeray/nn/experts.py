@@ -21,13 +21,12 @@ class Experts(nn.Module):
     def __init__(self, spec: ExpertSpec, **factory_kwargs: Any) -> None:
         super().__init__()
         self.spec = spec
-        rows = (1 + spec.activation.gated) * spec.width
 
         def stacked(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(spec.count, *shape, **factory_kwargs))
 
-        self.up, self.down = stacked(rows, spec.hidden), stacked(spec.hidden, spec.width)
-        self.up_bias = stacked(rows) if spec.bias else None
+        self.up, self.down = stacked(spec.up_rows, spec.hidden), stacked(spec.hidden, spec.width)
+        self.up_bias = stacked(spec.up_rows) if spec.bias else None
         self.down_bias = stacked(spec.hidden) if spec.bias else None
         self.reset_parameters()
 

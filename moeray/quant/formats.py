@@ -1,105 +1,152 @@
-"""Matrices as checkpoints store them, and what their codes mean.
+"""`Format`, the unquantised `PLAIN` format, and the `Weight` that a format describes."""
 
-| Format | values                                   | scales                                       |
-|--------|------------------------------------------|----------------------------------------------|
-| plain  | floats [outputs, inputs]                 | none                                         |
-| fp8    | e4m3 [outputs, inputs]                   | a float for each 128 x 128, or each 1 x 128  |
-| mxfp4  | uint8 [outputs, inputs / 2], two e2m1 in | uint8 [outputs, inputs / 32], 2 ** (s - 127) |
-|        | each, the first in the low bits          |                                              |
-| int8   | rotated, [outputs, inputs padded to 128] | a float for each output                      |
+from __future__ import annotations
 
-No checkpoint has int8: it is made at load. Weights and inputs are both turned by one block Hadamard
-matrix, which leaves their product as it was. It spreads outliers, so that one scale serves a row.
-"""
-
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
+from moeray.quant.small_floats import Code
 
-from moeray.model.spec import FP8_BLOCK, INT8_BLOCK, MXFP4_BLOCK, Format
-
-_E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
-# Flipping signs first keeps a row with a large mean from turning into one large value.
-INT8_SIGNS = tuple(
-    1.0 - 2 * (0x243F6A8885A308D313198A2E03707344 >> n & 1) for n in range(INT8_BLOCK)
-)
-INT8_MAX = 127
-INT8_MIN_SCALE = 1e-18  # or the squares in a norm could vanish
-ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
-INT8_WEIGHT_NORM = 204  # of 16 codes that a CPU adds in 16 bits: see kernels/cpu/int8.py
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
-def int8_width(inputs: int) -> int:
-    return inputs + -inputs % INT8_BLOCK
+class Part(NamedTuple):
+    """The shape and type of one of the tensors that a matrix is stored as."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
-@dataclass(frozen=True)
-class Carrier:
-    """How a kernel gets a code into a 16-bit float, which then holds even its subnormals exactly.
+class TensorSource(Protocol):
+    """A checkpoint's tensors, by name. `moeray.checkpoint.projections.Scope` is one."""
 
-    It shifts the code to the top of an int16, shifts it down by `gap` with its sign, and keeps the
-    bits of `mask`. The result is `factor` times too small.
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(
+        self,
+        name: str,
+        *shape: int,
+        types: tuple[torch.dtype, ...] = ...,
+        expert: int | None = None,
+    ) -> Tensor: ...
+
+
+class Format(ABC):
+    """A way of storing a matrix [outputs, inputs].
+
+    Each has a single instance: a constant in its module, whose name is `name` in capitals.
     """
 
-    gap: int
-    mask: int
-    factor: float
+    name: str  # for messages. It is also the quant_method of a format that checkpoints come in.
+    is_quantised = True
+    inputs_multiple = 1  # what the number of inputs must be a multiple of
+
+    # What the tuned kernels need to know.
+    code: Code | None = None  # the small float that they decode, if the values are such
+    int8_inputs = False  # they rotate and round the inputs too, and multiply integers
+
+    @abstractmethod
+    def parts(self, outputs: int, inputs: int, dtype: torch.dtype) -> dict[str, Part]:
+        """The matrix's tensors, by their fields in `Weight`. `dtype` is the back end's."""
+
+    @abstractmethod
+    def size(self, parameters: int, outputs: int, itemsize: int) -> int:
+        """The bytes, without padding, of matrices that have this many weights and rows in all."""
+
+    @abstractmethod
+    def expand(self, weight: Weight) -> Tensor:
+        """The matrix as floats. This defines what the stored values mean."""
+
+    def prepare_inputs(self, x: Tensor) -> Tensor:
+        """What the reference multiplies an expanded matrix by, in place of the rows `x`."""
+        return x
+
+    def quantise(self, weight: Weight) -> Weight:
+        """Converts a plain `weight`, in plain torch. `moeray.kernels.quantise` does so quickly."""
+        raise NotImplementedError(f"Weights cannot be quantised to {self}.")
+
+    @property
+    def in_checkpoint(self) -> Format:
+        """The format that a checkpoint has such weights in."""
+        return self
+
+    def unsupported_settings(self, quantization_config: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries of a config.json that ask for a variant which this format is not."""
+        return {}
+
+    def is_stored(self, source: TensorSource, name: str) -> bool:
+        """Whether the projection `name` is stored in this format, so that `read` applies."""
+        return False
+
+    def read(self, source: TensorSource, name: str, outputs: int, inputs: int) -> Weight:
+        """Reads the projection `name`, without its bias."""
+        raise NotImplementedError(f"No checkpoint has a single projection in {self}.")
+
+    def label(self, dtype: str) -> str:
+        """What a user calls such weights, in a model that is computed in `dtype`."""
+        return self.name
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        """Pickles it as its module's constant, so that it is the same object when it arrives."""
+        return self.name.upper()
 
 
-@dataclass(frozen=True)
-class Code:
-    """A small float."""
+class Plain(Format):
+    """Unquantised floats [outputs, inputs], with no scales."""
 
-    bits: int
-    exponent_bits: int
-    block: int  # inputs that share a scale
+    name = "plain"
+    is_quantised = False
 
-    def within(self, exponent_bits: int) -> Carrier:
-        gap = exponent_bits - self.exponent_bits
-        magnitude = (2 ** (self.bits - 1) - 1) << (16 - self.bits - gap)
-        biases = 2 ** (exponent_bits - 1) - 2 ** (self.exponent_bits - 1)
-        return Carrier(gap, -0x8000 | magnitude, 2.0**biases)
+    def parts(self, outputs: int, inputs: int, dtype: torch.dtype) -> dict[str, Part]:
+        return {"values": Part((outputs, inputs), dtype)}
+
+    def size(self, parameters: int, outputs: int, itemsize: int) -> int:
+        return parameters * itemsize
+
+    def expand(self, weight: Weight) -> Tensor:
+        return weight.values
+
+    def quantise(self, weight: Weight) -> Weight:
+        return weight
+
+    def read(self, source: TensorSource, name: str, outputs: int, inputs: int) -> Weight:
+        return Weight(source.read(f"{name}.weight", outputs, inputs))
+
+    def label(self, dtype: str) -> str:
+        return dtype
 
 
-CODES: dict[Format, Code] = {"fp8": Code(8, 4, FP8_BLOCK), "mxfp4": Code(4, 2, MXFP4_BLOCK)}
+PLAIN: Format = Plain()
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A projection's matrix and bias."""
+    """A projection's matrix and bias. Its `format` says what `values` and `scales` are."""
 
     values: Tensor
     scales: Tensor | None = None
     bias: Tensor | None = None
+    format: Format = PLAIN
 
-    @property
-    def format(self) -> Format:
-        if self.scales is None:
-            return "plain"
-        if self.values.dtype == torch.int8:
-            return "int8"
-        return "mxfp4" if self.values.dtype == torch.uint8 else "fp8"
+    def __post_init__(self) -> None:
+        if self.format.is_quantised != (self.scales is not None):
+            raise ValueError(f"Only quantised weights have scales, and this one is {self.format}.")
 
     def expand(self) -> Tensor:
-        """The matrix [outputs, inputs] as floats. In int8 it stays rotated."""
-        if (scales := self.scales) is None:
-            return self.values
-        if self.format == "int8":
-            return self.values * scales[:, None]
-        if self.format == "mxfp4":
-            table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=scales.device)
-            codes = torch.stack([self.values & 15, self.values >> 4], dim=-1).flatten(1)
-            return table[codes.int()] * (scales - 127.0).exp2().repeat_interleave(MXFP4_BLOCK, 1)
-        outputs, inputs = self.values.shape
-        if len(scales) != outputs:
-            scales = scales.repeat_interleave(FP8_BLOCK, 0)[:outputs]
-        return self.values.float().mul_(scales.float().repeat_interleave(FP8_BLOCK, 1)[:, :inputs])
+        """The matrix [outputs, inputs] as floats."""
+        return self.format.expand(self)
 
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """An expert, or a dense layer's network."""
+    """The projections of an expert, or of a dense layer's MLP."""
 
     gate: Weight | None  # [width, hidden], if the activation is gated
     up: Weight  # [width, hidden]
@@ -107,5 +154,5 @@ class ExpertWeights:
 
     @property
     def projections(self) -> list[Weight]:
-        """Those that it has, in that order."""
+        """The projections that it has, in the order of its fields."""
         return [weight for weight in (self.gate, self.up, self.down) if weight]

@@ -23,6 +23,7 @@ from moeray.kernels.triton.backend import Target, TritonBackend
 from moeray.kernels.triton.interpreter import OPTIONS
 from moeray.kernels.triton.tiles import HEIGHTS
 from moeray.quant.formats import Weight
+from moeray.quant.int8 import INT8
 from tests.support.specs import published_spec
 
 
@@ -102,7 +103,7 @@ def main(architecture, shared_bytes, dtype, *families):
             if dtype == "int8":
                 launch_experts(
                     TritonBackend(torch.bfloat16, gpu),
-                    published_spec(family).with_format("int8"),
+                    published_spec(family).with_format(INT8),
                     rows,
                 )
             else:

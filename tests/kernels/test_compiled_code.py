@@ -71,11 +71,12 @@ group_assignments(np.zeros((1, 1), np.int32), np.ones((1, 1), bool), np.ones(1))
 
 CODED = """
 import torch
+from moeray.quant.published import PUBLISHED_FORMATS
 from tests.support.backends import BACKENDS
 from tests.support.gemm import mix, random_layer
 
 torch.manual_seed(0)
-for format in "fp8", "mxfp4":
+for format in PUBLISHED_FORMATS.values():
     layer, _ = random_layer(9, 160, 96, format, bias=True)
     print(mix(BACKENDS["portable"](torch.float32, 1), *layer, 1).tolist())
 """

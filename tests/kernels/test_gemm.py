@@ -1,5 +1,7 @@
 """Linear layers and experts against their reference twins, and in other batches."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,13 +9,15 @@ from torch.testing import assert_close
 
 from moeray.kernels.reference import ReferenceBackend
 from moeray.model.spec import ExpertSpec
-from moeray.quant.formats import ExpertWeights, Weight
+from moeray.quant.formats import PLAIN, ExpertWeights, Weight
+from moeray.quant.fp8 import FP8
+from moeray.quant.mxfp4 import MXFP4
 from tests.support.backends import BACKENDS, BF16_EPSILON, blank, cases, every_path, exact, tuned
 from tests.support.gemm import linear, mix, new_bank, random_layer
 from tests.support.quantise import E2M1, E4M3
 
 SIZES = [1, 2, 7, 16, 31, 64, 65, 130, 257]
-every_format = pytest.mark.parametrize("format", ["plain", "fp8", "mxfp4"])
+every_format = pytest.mark.parametrize("format", [PLAIN, FP8, MXFP4], ids=str)
 
 
 @every_path
@@ -55,7 +59,7 @@ def test_linear_rows_keep_their_bits_at_any_height_and_thread_count(path, dtype)
 @every_path
 @every_format
 def test_experts_match_reference_on_plainly_expanded_weights(path, dtype, format):
-    sizes = [32, 96, 160] if format == "mxfp4" else [7, 128, 150]
+    sizes = [32, 96, 160] if format is MXFP4 else [7, 128, 150]
     for *shape, bias in cases(path, [1, 9, 140], sizes, sizes, [False, True]):
         stored, expanded = random_layer(*shape, format, bias)
         expected = mix(ReferenceBackend(dtype), *expanded, actors=1)
@@ -67,22 +71,22 @@ def test_experts_match_reference_on_plainly_expanded_weights(path, dtype, format
 
 
 @tuned
-@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("format", [FP8, MXFP4], ids=str)
 def test_every_code_has_its_exact_value(path, format):
     """The inner row is made to be (1, 0, 0, ...), so the output is the first column of `down`."""
     codes = (torch.arange(256) % 255).where(torch.arange(256) != 127, 0).byte()  # without NaN
-    if format == "fp8":
+    if format is FP8:
         stored, one, values = codes.view(torch.float8_e4m3fn), torch.ones(()), E4M3[codes.long()]
-        zero = Weight(stored[:1].expand(32, 256), one.expand(1, 2))
-        down = Weight(stored[:, None].expand(256, 32), one.expand(2, 1))
+        zero = Weight(stored[:1].expand(32, 256), one.expand(1, 2), format=format)
+        down = Weight(stored[:, None].expand(256, 32), one.expand(2, 1), format=format)
     else:
         one, values = torch.tensor(127).byte(), E2M1[codes.long() % 16]
-        zero = Weight(codes[:1].expand(32, 128), one.expand(32, 8))
-        down = Weight(codes[:, None].expand(256, 16), one.expand(256, 1))
+        zero = Weight(codes[:1].expand(32, 128), one.expand(32, 8), format=format)
+        down = Weight(codes[:, None].expand(256, 16), one.expand(256, 1), format=format)
     expert = ExpertWeights(
-        Weight(zero.values, zero.scales, torch.full((32,), 64.0)),
-        Weight(zero.values, zero.scales, torch.eye(32)[0] / 64),
-        Weight(down.values, down.scales, torch.zeros(256)),
+        replace(zero, bias=torch.full((32,), 64.0)),
+        replace(zero, bias=torch.eye(32)[0] / 64),
+        replace(down, bias=torch.zeros(256)),
     )
     batch = torch.ones(1, 256), np.zeros((1, 1), np.int32), torch.ones(1, 1)
     spec = ExpertSpec(1, 1, 256, 32, format, bias=True)

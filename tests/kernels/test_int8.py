@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from moeray.kernels.cpu.int8 import quantise_expert
-from moeray.quant.formats import INT8_SIGNS
+from moeray.kernels.quantise import quantise_expert
+from moeray.quant.int8 import INT8, INT8_SIGNS
 from tests.support.backends import BACKENDS, TRITON, cases
 from tests.support.gemm import linear, mix, random_layer
 
@@ -82,7 +82,7 @@ def test_rows_keep_their_bits_in_any_batch(path):
 @pytest.mark.parametrize("bias", [False, True])
 def test_experts_are_near_their_floats_and_nearer_the_reference(path, bias):
     (spec, experts, *batch), _ = random_layer(9, 150, 70, bias=bias)
-    stored = replace(spec, format="int8"), list(map(quantise_expert, experts))
+    stored = replace(spec, format=INT8), [quantise_expert(expert, INT8) for expert in experts]
     actual = mix(int8(path), *stored, *batch, actors=2)
     assert (
         error(actual, mix(BACKENDS["reference"](torch.float32, 1), spec, experts, *batch, 1)) < 0.03

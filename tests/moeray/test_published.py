@@ -26,7 +26,7 @@ from tests.support.specs import published_spec
 )
 def test_each_has_its_advertised_size(family, billions, grid, format):
     spec = published_spec(family)
-    assert (spec.grid, spec.experts.format) == (grid, format)
+    assert (spec.grid, spec.experts.format.name) == (grid, format)
     parameters = spec.router_parameters + grid[0] * grid[1] * spec.experts.parameters
     assert parameters / 1e9 == pytest.approx(billions, rel=0.005)
 

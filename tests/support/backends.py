@@ -9,12 +9,14 @@ import torch
 from moeray.kernels.choose import gpu_backend
 from moeray.kernels.cpu.backend import CpuBackend
 from moeray.kernels.reference import ReferenceBackend
-from moeray.model.spec import Precision
+from moeray.model.spec import Precision, router_format
 
 # "dot" is the path for AVX-512 BF16 and VNNI. On other CPUs those instructions are spelled out.
 # "triton" runs on a GPU if there is one, and otherwise in the interpreter.
 BACKENDS = {
-    "reference": lambda dtype, threads, quantize=None: ReferenceBackend(dtype, quantize == "int8"),
+    "reference": lambda dtype, threads, quantize=None: ReferenceBackend(
+        dtype, router_format(quantize)
+    ),
     "portable": partial(CpuBackend, dot_products=False),
     "dot": partial(CpuBackend, dot_products=True),
     "native": CpuBackend,

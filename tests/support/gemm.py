@@ -6,7 +6,8 @@ import torch
 from moeray.kernels.devices import element_type
 from moeray.kernels.grouping import group_assignments
 from moeray.model.spec import Activation, ExpertSpec
-from moeray.quant.formats import ExpertWeights, Weight
+from moeray.quant.formats import PLAIN, ExpertWeights, Weight
+from moeray.quant.fp8 import FP8
 from tests.support.backends import blank
 from tests.support.quantise import random_fp8, random_mxfp4
 
@@ -39,15 +40,15 @@ def mix(backend, spec, experts, x, topk_ids, weights, actors):
     return out.cpu()
 
 
-def random_layer(rows, hidden, width, format="plain", bias=False):
+def random_layer(rows, hidden, width, format=PLAIN, bias=False):
     """The arguments of `mix`, and the same with the experts plainly expanded."""
 
     def projection(outputs, inputs):
         offsets = torch.randn(outputs) if bias else None
-        if format == "plain":
+        if format is PLAIN:
             return [Weight(torch.randn(outputs, inputs) * inputs**-0.5, bias=offsets)] * 2
-        codes, scales, values = (random_fp8 if format == "fp8" else random_mxfp4)(outputs, inputs)
-        return Weight(codes, scales, offsets), Weight(values, bias=offsets)
+        codes, scales, values = (random_fp8 if format is FP8 else random_mxfp4)(outputs, inputs)
+        return Weight(codes, scales, offsets, format), Weight(values, bias=offsets)
 
     shapes = [(width, hidden), (width, hidden), (hidden, width)]
     pairs = [[projection(*shape) for shape in shapes] for _ in range(4)]
@@ -61,5 +62,5 @@ def random_layer(rows, hidden, width, format="plain", bias=False):
             [ExpertWeights(*(pair[side] for pair in expert)) for expert in pairs],
             *batch,
         )
-        for side, kind in enumerate([format, "plain"])
+        for side, kind in enumerate([format, PLAIN])
     ]

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from moeray.kernels.cpu.attention import QUERY_ROWS, SPAN_PAGES, paged_attention
 from moeray.kernels.cpu.gating import select_experts
-from moeray.kernels.cpu.int8 import quantise
 from moeray.kernels.cpu.kv_cache import KVCache, rotate_and_store
 from moeray.kernels.cpu.matrices import Bank, Layout, Matrix, SlotLayout, pack_matrices
 from moeray.kernels.cpu.panels import PANEL
@@ -36,8 +35,16 @@ from moeray.kernels.interface import (
     SpanNorm,
 )
 from moeray.kernels.jit import Array
+from moeray.kernels.quantise import quantise
 from moeray.kernels.replays import Work
-from moeray.model.spec import Activation, AttentionSpec, ExpertSpec, GateSpec, Quantize
+from moeray.model.spec import (
+    Activation,
+    AttentionSpec,
+    ExpertSpec,
+    GateSpec,
+    Quantize,
+    router_format,
+)
 from moeray.quant.formats import ExpertWeights, Weight
 
 Gate = tuple[GateSpec, Matrix, Array]  # with the bias on its choice
@@ -66,7 +73,7 @@ class CpuBackend:
         self.name += "+vnni" if quantize and vnni else ""
         self.name += platform_suffix()
         self.dtype = dtype
-        self._int8 = quantize == "int8"
+        self._format = router_format(quantize)
         self._threads = threads
         self._stored = element_type(dtype)
         self._operand = np.uint16 if paired else np.float32
@@ -271,7 +278,7 @@ class CpuBackend:
             numba.set_num_threads(min(self._threads, numba.config.NUMBA_NUM_THREADS))
         count = len(groups.tokens)
         inner = self._scratch("inner", count, (bank.gate_up.outputs,), self._stored)
-        operand = np.float32 if bank.down.is_coded else self._operand
+        operand = np.float32 if bank.down.format.code else self._operand
         self._runner.gemm(self._threads, x, groups, bank.gate_up, operand, inner)
         in_order = Groups(groups.sizes, one_group(count).tokens)
         self._runner.gemm(self._threads, inner, in_order, bank.down, operand, out)
@@ -286,8 +293,7 @@ class CpuBackend:
 
     def _pack(self, weights: list[Weight], activation: Activation | None) -> Matrix:
         outputs, inputs = weights[0].values.shape
-        weights = list(map(quantise, weights)) if self._int8 else weights
-        format, has_bias = weights[0].format, weights[0].bias is not None
-        return pack_matrices(
-            Layout(outputs, inputs, self.dtype, format, has_bias, activation), [weights]
-        )
+        weights = [quantise(weight, self._format) for weight in weights]
+        has_bias = weights[0].bias is not None
+        layout = Layout(outputs, inputs, self.dtype, self._format, has_bias, activation)
+        return pack_matrices(layout, [weights])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ class ArrayValue:
     shape: list[Value]
     strides: list[Value]  # in bytes
     element: str  # NumPy's name for its type
+    tag: str | None = None  # see `tagged`
 
     @property
     def is_bfloat16(self) -> bool:
@@ -36,6 +38,15 @@ class ArrayValue:
     @property
     def itemsize(self) -> int:
         return np.dtype(self.element).itemsize
+
+
+@cache
+def tagged(element: type[np.generic], tag: str) -> np.dtype[np.void]:
+    """A type that is stored as `element`, and brings `tag` to emitters as a constant.
+
+    Numba compiles a kernel once for each combination of types, and so once for each tag.
+    """
+    return np.dtype([(tag, element)], align=True)
 
 
 def register(function: Any, emit: Emitter, result: Any, first: Any = types.Any) -> None:
@@ -82,11 +93,16 @@ def _convert(context: Any, builder: Builder, kind: Any, value: Value) -> Any:
         return context.cast(builder, value, kind, types.float32)
     if isinstance(kind, types.Array):
         array = context.make_array(kind)(context, builder, value)
+        element, tag = kind.dtype, None
+        if isinstance(element, types.Record):
+            (tag,) = element.fields
+            element = element.typeof(tag)
         return ArrayValue(
             builder.ptrtoint(array.data, I64),
             cgutils.unpack_tuple(builder, array.shape),
             cgutils.unpack_tuple(builder, array.strides),
-            kind.dtype.name,
+            element.name,
+            tag,
         )
     return value
 

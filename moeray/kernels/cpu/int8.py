@@ -11,8 +11,6 @@ bits, so there a block has NARROW_BLOCK codes, in a uint8 array, and is scaled s
   INT8_WEIGHT_NORM, so by Cauchy and Schwarz the sum fits, however it wraps on the way.
 """
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from llvmlite import ir
@@ -48,21 +46,21 @@ from moeray.kernels.cpu.vectors import (
 )
 from moeray.kernels.devices import as_array
 from moeray.kernels.jit import Array, helper, kernel
-from moeray.model.spec import INT8_BLOCK
-from moeray.quant.formats import (
+from moeray.quant.formats import Weight
+from moeray.quant.int8 import (
+    INT8,
+    INT8_BLOCK,
     INT8_MAX,
     INT8_MIN_SCALE,
+    INT8_ROUNDING_NORM,
     INT8_SIGNS,
     INT8_WEIGHT_NORM,
     ROUNDER,
-    ExpertWeights,
-    Weight,
     int8_width,
 )
 
 WEIGHT_OFFSET = 128  # a panel's bytes are this much too large, because one side must be unsigned
 _INPUT_NORM = 2**15 // INT8_WEIGHT_NORM
-_ROUNDING_NORM = 2  # the most that rounding adds to that of 16 codes
 
 
 def _size(b: Builder, vector: Value) -> Value:
@@ -162,7 +160,7 @@ def stage_row(source: Array, rotated: Array, staged: Array) -> None:
         start = block * NARROW_BLOCK
         first, second = load(rotated, start), load(rotated, start + LANES)
         reach = largest(maximum(_reach(first), _reach(second))) * np.float32(1 / INT8_MAX)
-        norm = _norm(first, second) * np.float32(1 / (_INPUT_NORM - _ROUNDING_NORM))
+        norm = _norm(first, second) * np.float32(1 / (_INPUT_NORM - INT8_ROUNDING_NORM))
         scale, place = max(reach, norm, np.float32(INT8_MIN_SCALE)), block * (HEADER + NARROW_BLOCK)
         inverse = np.float32(1) / scale
         added = _round_into(staged, place + HEADER, first * inverse)
@@ -181,20 +179,15 @@ def _quantise_rows(rows: Array, qweight: Array, scales: Array) -> None:
         scale, norm = _rotate_row(rows[row], rotated), np.float32(0)
         for start in range(0, len(rotated), NARROW_BLOCK):
             norm = max(norm, _norm(load(rotated, start), load(rotated, start + LANES)))
-        scales[row] = max(scale, norm / (INT8_WEIGHT_NORM - _ROUNDING_NORM))
+        scales[row] = max(scale, norm / (INT8_WEIGHT_NORM - INT8_ROUNDING_NORM))
         for start in range(0, len(rotated), LANES):
             _round_into(qweight[row], start, load(rotated, start) * (1 / scales[row]))
 
 
-def quantise(weight: Weight) -> Weight:
-    """Every back end gets its int8 from here, so that an expert has the same bits on any actor."""
+def quantise_int8(weight: Weight) -> Weight:
+    """The compiled twin of `Int8.quantise`."""
     values = weight.values if weight.values.dtype == torch.bfloat16 else weight.values.float()
     qweight = torch.empty(len(values), int8_width(values.shape[1]), dtype=torch.int8)
     scales = torch.empty(len(values))
     _quantise_rows(as_array(values.detach().contiguous()), qweight.numpy(), scales.numpy())
-    return replace(weight, values=qweight, scales=scales / INT8_BLOCK)  # for both rotations
-
-
-def quantise_expert(weights: ExpertWeights) -> ExpertWeights:
-    gate = quantise(weights.gate) if weights.gate else None
-    return ExpertWeights(gate, quantise(weights.up), quantise(weights.down))
+    return Weight(qweight, scales / INT8_BLOCK, weight.bias, INT8)  # for both rotations' norms

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from moeray.kernels.cpu.arrays import zeros
+from moeray.kernels.cpu.codegen import tagged
 from moeray.kernels.cpu.grouped_gemm import GATED_COLUMNS, GELU, RELU
 from moeray.kernels.cpu.int8 import WEIGHT_OFFSET
 from moeray.kernels.cpu.panels import (
     BAND,
     BANDS,
-    CODED_ELEMENTS,
     PANEL,
     SCALE_BYTES,
     block_bytes,
@@ -26,8 +26,10 @@ from moeray.kernels.cpu.panels import (
 )
 from moeray.kernels.devices import element_type
 from moeray.kernels.jit import Array, kernel
-from moeray.model.spec import FP8_BLOCK, Activation, ExpertSpec, Format
-from moeray.quant.formats import CODES, ExpertWeights, Weight, int8_width
+from moeray.model.spec import Activation, ExpertSpec
+from moeray.quant.formats import PLAIN, ExpertWeights, Format, Weight
+from moeray.quant.int8 import int8_width
+from moeray.quant.small_floats import Code
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,7 @@ class Matrix:
     addresses: Array
     outputs: int
     activation: Array  # SwiGLU's slope, limit and offset; one number for RELU or GELU; or empty
-
-    @property
-    def is_coded(self) -> bool:
-        return self.example.ndim == 4
+    format: Format
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Layout:
     outputs: int
     inputs: int
     dtype: torch.dtype
-    format: Format = "plain"
+    format: Format = PLAIN
     bias: bool = False
     activation: Activation | None = None
 
@@ -73,23 +72,27 @@ class Layout:
     @cached_property
     def _shape(self) -> tuple[int, ...]:
         panels, per_word = -(-self.outputs // self._columns), 4 // self.dtype.itemsize
-        if code := CODES.get(self.format):
+        if code := self.format.code:
             return 1, panels, -(-self.inputs // code.block), block_bytes(code)
-        if self.format == "int8":
+        if self.format.int8_inputs:
             return BANDS, panels, int8_width(self.inputs) // 4, BAND, 4
         return BANDS, panels, -(-self.inputs // per_word), BAND, per_word
 
     @cached_property
     def _element(self) -> np.dtype[np.generic]:
-        if self.format == "int8":
+        if self.format.int8_inputs:
             return np.dtype(np.uint8)
-        return np.dtype(CODED_ELEMENTS.get(self.format) or element_type(self.dtype))
+        if self.format.code:
+            return tagged(np.uint8, self.format.name)
+        return element_type(self.dtype)
 
     @cached_property
     def _ends(self) -> list[int]:
         """Of the panels, the bias and the scales."""
         panels, floats = math.prod(self._shape) * self._element.itemsize, 4 * PANEL * self._shape[1]
-        return list(accumulate([panels, self.bias * floats, (self.format == "int8") * floats]))
+        bias = floats if self.bias else 0
+        scales = floats if self.format.int8_inputs else 0
+        return list(accumulate([panels, bias, scales]))
 
     @property
     def size(self) -> int:
@@ -107,6 +110,7 @@ class Layout:
             addresses,
             self.outputs,
             numbers,
+            self.format,
         )
 
     def fill(self, memory: Array, *weights: Weight) -> None:
@@ -116,13 +120,13 @@ class Layout:
             columns = slice(index * self._columns, (index + 1) * self._columns)
             if weight.scales is None:
                 self._fill_words(matrix.example, weight.values.to(self.dtype), columns)
-            elif self.format == "int8":
+            elif code := self.format.code:
+                panels = matrix.example[0].view(np.uint8)
+                self._fill_coded(panels, code, weight.values, weight.scales, columns)
+            else:
                 unsigned = weight.values.view(torch.uint8) ^ WEIGHT_OFFSET
                 self._fill_words(matrix.example, unsigned, columns)
                 matrix.scales.reshape(-1, PANEL)[:, columns] = self._by_panel(weight.scales)
-            else:
-                panels = matrix.example[0].view(np.uint8)
-                self._fill_coded(panels, weight.values, weight.scales, columns)
             if weight.bias is not None:
                 matrix.bias.reshape(-1, PANEL)[:, columns] = self._by_panel(weight.bias.float())
 
@@ -131,15 +135,17 @@ class Layout:
             _words(values, np.uint32), panels.view(np.uint32)[..., 0], columns.start, self._columns
         )
 
-    def _fill_coded(self, panels: Array, values: Tensor, scales: Tensor, columns: slice) -> None:
+    def _fill_coded(
+        self, panels: Array, code: Code, values: Tensor, scales: Tensor, columns: slice
+    ) -> None:
         count, blocks, _ = panels.shape
         lines = panels[..., :-SCALE_BYTES].view(np.uint16).reshape(count, blocks, -1, PANEL)
         _pack_codes(_words(values, np.uint16), lines, coded_places()[columns])
-        if self.format == "mxfp4":
+        if code.scales == "e8m0":
             panels[..., -SCALE_BYTES:][..., columns] = self._by_panel(scales).transpose(0, 2, 1)
         else:
             halves = slice(columns.start * 2 // PANEL, columns.stop * 2 // PANEL)
-            own = scales.float().numpy()[np.arange(count) * self._columns // FP8_BLOCK]
+            own = scales.float().numpy()[np.arange(count) * self._columns // code.block]
             panels[..., -SCALE_BYTES:].view(np.float32)[..., halves] = own[..., None]
 
     def _by_panel(self, tensor: Tensor) -> Array:

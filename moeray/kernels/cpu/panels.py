@@ -5,15 +5,13 @@ bfloat16, or four int8. A page of the KV cache is shaped [lines, PANEL, per word
 shaped [BANDS, lines, BAND, per word], and in memory each band runs on into that of the next panel.
 A core reads several such long streams a quarter faster than it reads one.
 
-A coded panel is shaped [1, blocks, bytes], and its element type names its format. Each block has
+A coded panel is shaped [1, blocks, bytes], and is `tagged` with its format's name. Each block has
 the lines that share a scale, with 16 bits of codes for each column, and then the scales.
 
 Codes become float32 by way of float16, which works well on any CPU. Where subnormals are fast, it
 takes half the time to move their bits straight into a float32. That is 2 ** 120 times too small or
 more, so the rows are boosted to make up for it. Both ways give the same bits.
 """
-
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -34,13 +32,13 @@ from moeray.kernels.cpu.codegen import (
     pointer,
 )
 from moeray.kernels.cpu.target import Registers, has_fast_subnormals
-from moeray.model.spec import Format
-from moeray.quant.formats import CODES, Code
+from moeray.quant.published import PUBLISHED_FORMATS
+from moeray.quant.small_floats import Code
 
 PANEL = 64
 BANDS, BAND = 4, 16
-SCALE_BYTES = 64  # in MXFP4 one for each column, and in FP8 a float32 for each half of them
-CODED_ELEMENTS: dict[Format, type[np.integer[Any]]] = {"fp8": np.uint8, "mxfp4": np.int8}
+SCALE_BYTES = 64  # of a block: an e8m0 for each column, or a float32 for each half of them
+CODED_INPUTS = 128  # rows are padded to a multiple of this, which every code's block divides
 HEADER, NARROW_BLOCK = 8, 32  # bytes in a block of staged int8
 _BOOST = 2.0**100
 
@@ -64,7 +62,7 @@ def _boost() -> float:
 @instruction(types.float32)
 def boost_for(b: Builder, panels: ArrayValue) -> Value:
     """The factor on rows that are to meet `panels`."""
-    return F32(_boost() if panels.itemsize == 1 else 1.0)
+    return F32(_boost() if panels.tag else 1.0)
 
 
 def widen(b: Builder, words: Value, half: int) -> Value:
@@ -110,15 +108,12 @@ class WordPanel:
 class CodedPanel:
     column_bytes, line_bytes, bands = 2, 2 * PANEL, 1
 
-    def __init__(self, b: Builder, array: ArrayValue) -> None:
-        (self._format,) = (
-            f for f, kind in CODED_ELEMENTS.items() if array.element == kind.__name__
-        )
-        self._code = code = CODES[self._format]
+    def __init__(self, b: Builder, array: ArrayValue, code: Code) -> None:
+        self._code = code
         self.blocks, self.lines = array.shape[1], I64(code.block * code.bits // 16)
         self.band_bytes = self.band_stride = b.mul(self.blocks, array.strides[1])
         self.block_bytes = I64(block_bytes(code))
-        self._carrier = code.within(8 if has_fast_subnormals() else 5)
+        self._carrier = code.carrier(8 if has_fast_subnormals() else 5)
 
     def offset(self, b: Builder, column: Value) -> Value:
         return b.mul(column, I64(self.column_bytes))
@@ -138,7 +133,7 @@ class CodedPanel:
         """For the vector that starts at `column`, in the block at address `block`."""
         start = b.add(block, I64(block_bytes(self._code) - SCALE_BYTES))
         floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
-        if self._format == "fp8":
+        if self._code.scales == "tile":
             offset = b.mul(b.udiv(column, I64(PANEL // 2)), I64(4))
             scales = broadcast(b, b.load(pointer(b, start, offset, F32)), lanes)
         else:
@@ -158,5 +153,7 @@ def _as_floats(b: Builder, shorts: Value) -> list[Value]:
 
 
 def panel_of(b: Builder, array: ArrayValue, rows: ArrayValue) -> WordPanel | CodedPanel:
-    is_coded = array.itemsize == 1 and rows.itemsize > 1
-    return CodedPanel(b, array) if is_coded else WordPanel(b, array, rows)
+    """Chooses the reader for a panel `array` that is to be multiplied by `rows`."""
+    if array.tag and (code := PUBLISHED_FORMATS[array.tag].code):
+        return CodedPanel(b, array, code)
+    return WordPanel(b, array, rows)

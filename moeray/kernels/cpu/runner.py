@@ -11,15 +11,14 @@ from moeray.kernels.cpu.calls import Calls
 from moeray.kernels.cpu.grouped_gemm import grouped_gemm
 from moeray.kernels.cpu.int8 import staged_bytes
 from moeray.kernels.cpu.matrices import Matrix
-from moeray.kernels.cpu.panels import PANEL
+from moeray.kernels.cpu.panels import CODED_INPUTS, PANEL
 from moeray.kernels.cpu.staging import stage
 from moeray.kernels.cpu.tile import TILE_ROWS
 from moeray.kernels.cpu.vectors import LANES
 from moeray.kernels.interface import Groups
 from moeray.kernels.jit import Array
 from moeray.kernels.replays import Replays
-from moeray.model.spec import FP8_BLOCK
-from moeray.quant.formats import int8_width
+from moeray.quant.int8 import int8_width
 
 _MOST_REPLAYS = 4096  # of about 8 KiB each
 _ROWS_PER_THREAD = 16  # with fewer, waking a thread for a light kernel costs more than it saves
@@ -51,8 +50,8 @@ class Runner:
         self, threads: int, x: Array, groups: Groups, matrix: Matrix, operand: DTypeLike, out: Array
     ) -> None:
         """See `grouped_gemm`. Unless `matrix` is int8, the rows are staged as `operand`."""
-        width, rotated = padded(x.shape[1], FP8_BLOCK if matrix.is_coded else LANES), None
-        if len(matrix.scales):
+        width, rotated = padded(x.shape[1], CODED_INPUTS if matrix.format.code else LANES), None
+        if matrix.format.int8_inputs:
             rotated = self.scratch("rotated", threads, (int8_width(x.shape[1]),), np.float32)
             width = staged_bytes(rotated.shape[1], self._vnni)
             operand = np.int8 if self._vnni else np.uint8

@@ -29,7 +29,7 @@ from moeray.kernels.cpu.codegen import (
     pointer,
     register,
 )
-from moeray.quant.formats import ROUNDER
+from moeray.quant.int8 import ROUNDER
 
 LANES = 16
 FLOATS, WORDS, HALVES = (ir.VectorType(kind, LANES) for kind in (F32, I32, I16))

@@ -9,10 +9,10 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moeray.kernels.cpu.int8 import quantise
 from moeray.kernels.cpu.rounding import platform_suffix
 from moeray.kernels.devices import Device, Gpu, as_tensor
 from moeray.kernels.interface import NO_WINDOW, AttentionMetadata, Groups, Indices, Rows, SpanNorm
+from moeray.kernels.quantise import quantise
 from moeray.kernels.replays import Replays, Work
 from moeray.kernels.slots import PlainSlots
 from moeray.kernels.triton import gating
@@ -30,8 +30,9 @@ from moeray.kernels.triton.rows import (
     weighted_sum,
 )
 from moeray.kernels.triton.tiles import HEIGHTS, cdiv, gemm_tile, height_for, next_power_of_2
-from moeray.model.spec import INT8_BLOCK, Activation, AttentionSpec, ExpertSpec, GateSpec
-from moeray.quant.formats import INT8_SIGNS, ExpertWeights, Weight, int8_width
+from moeray.model.spec import Activation, AttentionSpec, ExpertSpec, GateSpec
+from moeray.quant.formats import PLAIN, ExpertWeights, Format, Weight
+from moeray.quant.int8 import INT8_BLOCK, INT8_SIGNS, int8_width
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,13 @@ class TritonBackend:
     """Implements `Backend`. Only `to_host` and `experts` wait for the device."""
 
     def __init__(
-        self, dtype: torch.dtype, target: Target, graphs: Replays | None = None, int8: bool = False
+        self,
+        dtype: torch.dtype,
+        target: Target,
+        graphs: Replays | None = None,
+        format: Format = PLAIN,
     ) -> None:
+        """`format` is what `pack` and `pack_gated` quantise to."""
         # The host's CPU quantises the weights, makes the rotary tables and samples.
         self.name = f"triton/{target.name}{platform_suffix()}"
         self.dtype = dtype
@@ -67,7 +73,7 @@ class TritonBackend:
         self._shared_bytes = target.shared_bytes
         self._launch = target.launch
         self._graphs = graphs
-        self._int8 = int8
+        self._format = format
         self._signs = self.device.copy(torch.tensor(INT8_SIGNS))
         self._buffers: dict[Hashable, Tensor] = {}
 
@@ -137,7 +143,7 @@ class TritonBackend:
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         # Tall tiles are bound by arithmetic, and cannot spare the time to round their rows.
-        is_tall = len(x) > HEIGHTS[0] and matrix.format != "int8"
+        is_tall = len(x) > HEIGHTS[0] and not matrix.format.int8_inputs
         self._gemm(self._rounded(x) if is_tall else x, matrix, out)
 
     linear_by_head = linear
@@ -195,7 +201,7 @@ class TritonBackend:
         self._combine(self._experts(self._rounded(x), sizes, tokens, bank), places, weights, out)
 
     def _pack(self, weights: list[Weight], activation: Activation | None) -> Matrix:
-        stored = list(map(quantise, weights)) if self._int8 else weights
+        stored = [quantise(weight, self._format) for weight in weights]
         return pack_matrix(stored, activation, self.device, self.dtype)
 
     def _quantised(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -235,7 +241,7 @@ class TritonBackend:
     ) -> None:
         rows, groups = len(out), 1 if sizes is None else len(sizes)
         height, activation = height_for(rows, groups), matrix.activation or Activation()
-        x, x_scales = self._quantised(x) if matrix.format == "int8" else (x, None)
+        x, x_scales = self._quantised(x) if matrix.format.int8_inputs else (x, None)
         inputs = matrix.inputs if x_scales is None else x.shape[1]
         shape = height, inputs, matrix.activation and activation.kind, matrix.format
         tile = gemm_tile(*shape, self.dtype, self._shared_bytes)

@@ -9,11 +9,8 @@ import triton.language as tl
 
 from moeray.kernels.slots import ALIGNMENT
 from moeray.kernels.triton.interpreter import dot, put, rounded
-from moeray.model.spec import FP8_BLOCK, MXFP4_BLOCK
 
 _ALIGNMENT = tl.constexpr(ALIGNMENT)
-_FP8_BLOCK = tl.constexpr(FP8_BLOCK)
-_MXFP4_BLOCK = tl.constexpr(MXFP4_BLOCK)
 
 
 @triton.jit
@@ -39,7 +36,7 @@ def _load_rows(
 def _decode(
     codes: tl.tensor, SHIFT: tl.constexpr, GAP: tl.constexpr, MASK: tl.constexpr
 ) -> tl.tensor:
-    """See `formats.Carrier`. Triton has no e4m3 type before sm_89, and no e2m1."""
+    """See `small_floats.Carrier`. Triton has no e4m3 type before sm_89, and no e2m1."""
     bits = (codes.to(tl.int16) << SHIFT >> GAP) & MASK
     return bits.to(tl.float16, bitcast=True).to(tl.float32)
 
@@ -54,23 +51,25 @@ def _load_weights(
     inputs: tl.tensor,
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
+    SCALES: tl.constexpr,
+    BLOCK: tl.constexpr,
     GAP: tl.constexpr,
     MASK: tl.constexpr,
     FACTOR: tl.constexpr,
 ) -> tl.tensor:
-    """[columns, DEPTH] of the matrix at `distance`. The types tell the format."""
+    """Loads and decodes [columns, DEPTH] of the matrix at `distance`."""
     values = _moved(values, distance)
-    if scales is None or values.dtype.element_ty == tl.int8:
+    if SCALES is None:
         weights = _load_rows(values + columns * inputs, first, inputs, DEPTH, EVEN)
-    elif scales.dtype.element_ty == tl.float32:
+    elif SCALES == "tile":  # of 8-bit codes
         codes = _load_rows(values + columns * inputs, first, inputs, DEPTH, EVEN)
-        block = columns // _FP8_BLOCK * tl.cdiv(inputs, _FP8_BLOCK) + first // _FP8_BLOCK
+        block = columns // BLOCK * tl.cdiv(inputs, BLOCK) + first // BLOCK
         scale = tl.load(_moved(scales, distance) + block) * FACTOR
         weights = _decode(codes, 8, GAP, MASK) * scale[:, None]
-    else:
-        BLOCKS: tl.constexpr = DEPTH // _MXFP4_BLOCK
-        BYTES: tl.constexpr = _MXFP4_BLOCK // 2
-        block, blocks = first // _MXFP4_BLOCK, inputs // _MXFP4_BLOCK
+    else:  # "e8m0", of 4-bit codes
+        BLOCKS: tl.constexpr = DEPTH // BLOCK
+        BYTES: tl.constexpr = BLOCK // 2
+        block, blocks = first // BLOCK, inputs // BLOCK
         starts = values + columns * blocks * BYTES
         codes = _load_rows(starts, block * BYTES, blocks * BYTES, DEPTH // 2, EVEN)
         powers = _load_rows(
@@ -78,7 +77,7 @@ def _load_weights(
         )
         scale = (powers.to(tl.int32) << 23).to(tl.float32, bitcast=True) * FACTOR
         pairs = tl.join(_decode(codes, 12, GAP, MASK), _decode(codes, 8, GAP, MASK))
-        scaled = pairs.reshape(columns.shape[0], BLOCKS, _MXFP4_BLOCK) * scale[:, :, None]
+        scaled = pairs.reshape(columns.shape[0], BLOCKS, BLOCK) * scale[:, :, None]
         weights = scaled.reshape(columns.shape[0], DEPTH)
     return weights
 
@@ -110,6 +109,8 @@ def grouped_gemm(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
+    SCALES: tl.constexpr,
+    BLOCK: tl.constexpr,
     GAP: tl.constexpr,
     MASK: tl.constexpr,
     FACTOR: tl.constexpr,
@@ -123,6 +124,7 @@ def grouped_gemm(
     sizes: [groups, 2] as in `Groups`, or None for one group of `rows`. GROUPS is at least `groups`.
     distances: from `values`, `scales` and `bias` to each expert's own.
     up_distance: from a gate matrix to its up matrix.
+    SCALES, BLOCK, GAP, MASK, FACTOR: the format's `Code` and its `Carrier`, or None without one.
     """
     GATED: tl.constexpr = ACTIVATION == "swiglu"
     program, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
@@ -156,7 +158,19 @@ def grouped_gemm(
     for first in range(0, inputs, DEPTH):
         right = rounded(_load_rows(starts, first, inputs, DEPTH, EVEN), OPERAND).T
         left = _load_weights(
-            values, scales, distance, columns, first, inputs, DEPTH, EVEN, GAP, MASK, FACTOR
+            values,
+            scales,
+            distance,
+            columns,
+            first,
+            inputs,
+            DEPTH,
+            EVEN,
+            SCALES,
+            BLOCK,
+            GAP,
+            MASK,
+            FACTOR,
         )
         sums = dot(rounded(left, OPERAND), right, sums)
         if GATED:
@@ -169,6 +183,8 @@ def grouped_gemm(
                 inputs,
                 DEPTH,
                 EVEN,
+                SCALES,
+                BLOCK,
                 GAP,
                 MASK,
                 FACTOR,

@@ -10,8 +10,8 @@ from moeray.kernels.devices import Device
 from moeray.kernels.interface import PAGE_TOKENS
 from moeray.kernels.slots import ALIGNMENT, PlainSlots, Projection
 from moeray.kernels.triton.tiles import Constants, attention_tile, next_power_of_2, rope_tile
-from moeray.model.spec import Activation, AttentionSpec, Format, GateSpec
-from moeray.quant.formats import Weight
+from moeray.model.spec import Activation, AttentionSpec, GateSpec
+from moeray.quant.formats import PLAIN, Format, Weight
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Matrix:
     inputs: int
     bias: Tensor | None = None
     scales: Tensor | None = None
-    format: Format = "plain"
+    format: Format = PLAIN
     heads: int = 1
     activation: Activation | None = None
     up_distance: int = 0  # from a gate matrix to its up matrix
@@ -48,7 +48,7 @@ class Bank:
 
         def matrix(weight: Weight, inputs: int, activation: Activation | None) -> Matrix:
             return Matrix(
-                weight.values.view(torch.uint8) if spec.format == "fp8" else weight.values,
+                weight.values.view(torch.uint8) if spec.format.code else weight.values,
                 len(weight.values),
                 inputs,
                 weight.bias,

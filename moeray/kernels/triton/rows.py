@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from moeray.kernels.triton.interpreter import put
-from moeray.model.spec import INT8_BLOCK
-from moeray.quant.formats import INT8_MAX, INT8_MIN_SCALE, ROUNDER
+from moeray.quant.int8 import INT8_BLOCK, INT8_MAX, INT8_MIN_SCALE, ROUNDER
 
 _INT8_BLOCK, _INT8_MAX = tl.constexpr(INT8_BLOCK), tl.constexpr(INT8_MAX)
 _INT8_STAGES = tl.constexpr(INT8_BLOCK.bit_length() - 1)
@@ -117,7 +116,7 @@ def quantise_rows(
     width: tl.tensor,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """Rotate a row and round it to int8, as `moeray.quant` says. 1 then stands for its scale."""
+    """Rotate a row and round it to int8, as `moeray.quant.int8` describes."""
     row, padded = tl.program_id(0).to(tl.int64), tl.cdiv(width, _INT8_BLOCK) * _INT8_BLOCK
     within = tl.arange(0, _INT8_BLOCK)[None, :]
     columns = tl.arange(0, BLOCKS)[:, None] * _INT8_BLOCK + within

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from moeray.model.spec import ActivationKind, AttentionSpec, Format
-from moeray.quant.formats import CODES
+from moeray.model.spec import ActivationKind, AttentionSpec
+from moeray.quant.formats import Format
+from moeray.quant.small_floats import Code
 
 Constants = dict[str, Any]
 
@@ -41,11 +42,11 @@ def gemm_tile(
     shared_bytes: int,
 ) -> Constants:
     """The depth depends on the type alone, so that no choice here changes an order of addition."""
-    code, gated = CODES.get(format), activation == "swiglu"
-    carrier = code and code.within(exponent_bits=5)
-    if gated and (format == "int8" or (code and shared_bytes < _HOPPER_BYTES)):  # or it would spill
+    code, gated = format.code, activation == "swiglu"
+    needs_registers = format.int8_inputs or (code and shared_bytes < _HOPPER_BYTES)
+    if gated and needs_registers:  # the tallest tile would spill
         height = min(height, HEIGHTS[-2])
-    dtype = torch.int8 if format == "int8" else dtype
+    dtype = torch.int8 if format.int8_inputs else dtype
     depth = 128 // dtype.itemsize
     roomy = height == HEIGHTS[-1] and dtype != torch.float32 and shared_bytes >= _A100_BYTES
     width = 128 if roomy else 64
@@ -60,11 +61,23 @@ def gemm_tile(
         "WIDTH": width,
         "DEPTH": depth,
         "EVEN": inputs % depth == 0,
-        "GAP": carrier and carrier.gap,
-        "MASK": carrier and carrier.mask,
-        "FACTOR": carrier and carrier.factor,
+        **_decoding(code),
         "num_warps": width // 16,
         "num_stages": int(min(stages, 5 if height == HEIGHTS[0] else 4)),
+    }
+
+
+def _decoding(code: Code | None) -> Constants:
+    """The constants with which `grouped_gemm` decodes small floats."""
+    if code is None:
+        return dict.fromkeys(["SCALES", "BLOCK", "GAP", "MASK", "FACTOR"])
+    carrier = code.carrier(exponent_bits=5)
+    return {
+        "SCALES": code.scales,
+        "BLOCK": code.block,
+        "GAP": carrier.gap,
+        "MASK": carrier.mask,
+        "FACTOR": carrier.factor,
     }
 
 
