@@ -1,4 +1,4 @@
-"""This process's share of the machine: memory and cores within its cgroups' limits, and a cache."""
+"""The memory and cores that this process may use within its cgroups' limits, and its cache."""
 
 import ctypes
 import math
@@ -19,6 +19,7 @@ _UNRECLAIMABLE = ("anon", "shmem"), ("total_rss", "total_shmem")  # in cgroups v
 
 
 def available_memory(root: Path = _ROOT) -> int:
+    """The bytes that this process could still take, within its cgroups' limits."""
     free = [psutil.virtual_memory().available]
     for group, limit in _memory_limits(root):
         usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
@@ -32,6 +33,7 @@ def total_memory(root: Path = _ROOT) -> int:
 
 
 def require_memory(size: int, purpose: str) -> None:
+    """Raises `StartupError` unless `size` bytes are available."""
     if size > (available := available_memory()):
         raise StartupError(
             f"Too little memory: {size / GIB:,.1f} GiB is needed for {purpose}, "
@@ -40,13 +42,13 @@ def require_memory(size: int, purpose: str) -> None:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what loading weights has freed, between the blocks that are still in use."""
+    """Returns freed memory to the system. glibc would keep what loading weights has freed."""
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """The fewest of the physical cores, the allowed CPUs and any quota."""
+    """Counts the cores to run on: the fewest of the physical ones, the allowed and any quota."""
     allowed = len(os.sched_getaffinity(0))
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
     for group in _cgroups(root, "cpu"):
@@ -59,12 +61,13 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 def never_preempt() -> None:
-    """When this thread wakes, it is not to push another off its core."""
+    """Keeps this thread, when it wakes, from pushing another off its core."""
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def kernel_cache() -> Path:
+    """The folder for compiled kernels."""
     return Path(os.environ.get("MOERAY_KERNEL_CACHE") or user_cache_path("moeray") / "kernels")
 
 

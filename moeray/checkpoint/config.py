@@ -21,7 +21,7 @@ _OTHER_QUANTISATION_KEYS = "quantization", "compression_config"  # MLX's, and co
 
 
 def read_spec(folder: Path) -> ModelSpec | SavedLayerSpec:
-    """Describe the model whose config.json is in `folder`."""
+    """Describes the model whose config.json is in `folder`."""
     settings = read_json(folder / "config.json")
     if (family := settings.get("model_type")) == LAYER_TYPE:
         _, layer_spec = saved_layer.read_config(folder)
@@ -38,8 +38,10 @@ def read_spec(folder: Path) -> ModelSpec | SavedLayerSpec:
         settings = merge_rope_scaling(settings)
         spec = _describe(settings)
         for own, twin in FAMILIES[family].twin_keys.items():
+            if own not in settings or twin not in settings:
+                continue
             without = {key: value for key, value in settings.items() if key != own}
-            if own in settings and twin in settings and _describe(without) != spec:
+            if _describe(without) != spec:
                 raise ValueError(f"{own} and {twin} disagree")
         return spec.with_format(format)
     except (
@@ -54,11 +56,13 @@ def read_spec(folder: Path) -> ModelSpec | SavedLayerSpec:
 
 
 def read_end_tokens(folder: Path) -> frozenset[int]:
-    """The tokens that end an answer."""
+    """Reads the ids of the tokens that end an answer (`eos_token_id`)."""
     tokens: set[int] = set()
     for path in folder / "config.json", folder / "generation_config.json":
         ids = read_json_if_any(path).get("eos_token_id")
-        listed = [] if ids is None else ids if isinstance(ids, list) else [ids]
+        if ids is None:
+            continue
+        listed = ids if isinstance(ids, list) else [ids]
         if not all(type(token) is int for token in listed):
             raise StartupError(f"{path} is not valid: eos_token_id, {ids!r}, must be token ids.")
         tokens.update(listed)
@@ -71,7 +75,10 @@ def _describe(settings: dict[str, Any]) -> ModelSpec:
 
 
 def _refuse_other_quantisation(folder: Path, settings: dict[str, Any]) -> None:
-    """Some quantisers write no quantization_config, and say what they did elsewhere."""
+    """Refuses a model that was quantised in a way that quantization_config does not show.
+
+    Some quantisers write no quantization_config, and say what they did elsewhere.
+    """
     claims = {f"config.json's {key}": settings.get(key) for key in _OTHER_QUANTISATION_KEYS}
     claims |= {name: read_json_if_any(folder / name) for name in QUANTISATION_FILES}
     for place, claim in claims.items():
@@ -81,8 +88,9 @@ def _refuse_other_quantisation(folder: Path, settings: dict[str, Any]) -> None:
         named = (details.get(key) for key in ("quant_algo", "kv_cache_quant_algo", "quant_method"))
         method = next(filter(None, named), None)
         if method or "quant_algo" not in details:  # ModelOpt writes null for plain weights
+            quantised = f"quantised to {method}" if method else "quantised"
             raise StartupError(
-                f"The model is quantised{f' to {method}' if method else ''}, as {place} says, in "
+                f"The model is {quantised}, as {place} says, in "
                 f"a way that is not supported. Supported methods: {', '.join(PUBLISHED_FORMATS)}, "
                 "in config.json's quantization_config."
             )
@@ -98,6 +106,7 @@ def _read_format(quantisation: dict[str, Any]) -> Format:
             f"supported. Supported methods: {', '.join(PUBLISHED_FORMATS)}."
         )
     format = PUBLISHED_FORMATS[method]
-    for key, value in format.unsupported_settings(quantisation).items():
+    if unsupported := format.unsupported_settings(quantisation):
+        key, value = next(iter(unsupported.items()))
         raise StartupError(f"The model's quantization_config.{key}, {value!r}, is not supported.")
     return format

@@ -12,12 +12,13 @@ from moeray.quant.mxfp4 import MXFP4
 
 
 def mlp_scope(layer: Scope) -> Scope:
+    """Finds a layer's MoE block or dense MLP, which older families call block_sparse_moe."""
     older = "block_sparse_moe.gate.weight", "block_sparse_moe.router.layer.weight"
     return layer / ("block_sparse_moe" if any(name in layer for name in older) else "mlp")
 
 
 def read_expert(checkpoint: Checkpoint, spec: MoESpec, layer: int, expert: int) -> ExpertWeights:
-    """`layer` counts the layers that have experts."""
+    """Reads one routed expert as it is stored. `layer` counts the layers that have experts."""
     if isinstance(spec, SavedLayerSpec):
         return read_saved_expert(Scope(checkpoint, "experts."), spec.experts, expert)
     block = mlp_scope(Scope(checkpoint, f"model.layers.{spec.moe_layers[layer]}."))
@@ -44,14 +45,14 @@ def read_expert(checkpoint: Checkpoint, spec: MoESpec, layer: int, expert: int) 
 
 
 def _stacked(block: Scope, spec: ExpertSpec, expert: int, *names: str) -> ExpertWeights:
-    """Two tensors for a layer, with gate rows before up rows: in Granite, or a state dict."""
+    """Reads from two tensors for a layer, with gate rows before up rows, as Granite has."""
     gate_up = block.read(names[0], spec.count, 2 * spec.width, spec.hidden, expert=expert)
     down = block.read(names[1], spec.count, spec.hidden, spec.width, expert=expert)
     return ExpertWeights(*map(Weight, (*gate_up.chunk(2), down)))
 
 
 def _interleaved(experts: Scope, spec: ExpertSpec, expert: int) -> ExpertWeights:
-    """gpt-oss stacks them too. Gate and up rows alternate, and plain matrices are transposed."""
+    """Reads gpt-oss's stacks, in which gate and up rows alternate and floats are transposed."""
 
     def read(name: str, outputs: int, inputs: int, rows: slice) -> Weight:
         bias = experts.read(f"{name}_bias", spec.count, outputs, expert=expert)[rows]

@@ -21,7 +21,7 @@ QUANTISATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_conf
 VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"
 _BEFORE_TOKENIZER_JSON = *VOCABULARY_FILES[1:], "merges.txt"
 _BEFORE_ADDED_TOKENS_DECODER = "special_tokens_map.json", "added_tokens.json"
-# All that is read but the weights, as patterns.
+# Patterns for every file that is read, other than the weights.
 METADATA_FILES = [
     "config.json",
     "generation_config.json",
@@ -46,7 +46,7 @@ class ModelFiles:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "ModelFiles":
-        """Locate `name`. From the hub this takes the config and the tokenizer, but no weights."""
+        """Locates `name`. From the hub this takes the config and the tokenizer, but no weights."""
         folder = Path(name).expanduser()
         if folder.is_dir():
             if revision:
@@ -73,7 +73,7 @@ class ModelFiles:
         return None if lacking else folder
 
     def fetch(self) -> Path:
-        """That folder, downloaded if need be."""
+        """Returns the folder with the whole checkpoint, downloading it if need be."""
         if folder := self.at_hand():
             return folder
         known = self.local_folder()
@@ -109,7 +109,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """The file of each tensor. It is empty if there is only one file."""
+    """Reads which file has each tensor. The result is empty if there is only one file."""
     path = folder / INDEX_FILE
     index = read_json(path).get("weight_map") if path.exists() else {}
     if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
@@ -118,7 +118,7 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def sole_file(folder: Path) -> str:
-    """Where the tensors are if there is no index."""
+    """The name of the file that has all the tensors, in a checkpoint without an index."""
     config = read_json_if_any(folder / "config.json")
     return str(config.get("weights")) if config.get("model_type") == LAYER_TYPE else _SOLE_FILE
 
@@ -140,7 +140,7 @@ def read_json_if_any(path: Path) -> dict[str, Any]:
 
 
 def _fetch_metadata(name: str, revision: str | None) -> Path:
-    """The cache's folder with all but the weights. A part that is there keeps its commit."""
+    """Returns the cache's folder with all but the weights. A partial one keeps its commit."""
     folder = hub.cached_snapshot(name, revision)
     if folder is None:
         return hub.download(name, revision, METADATA_FILES)

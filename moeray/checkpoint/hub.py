@@ -30,7 +30,7 @@ def cached_snapshot(name: str, revision: str | None) -> Path | None:
 
 
 def cached_listing(name: str, commit: str) -> list[str] | None:
-    """The names of a commit's files. Only newer releases keep them, in a snapshot's download."""
+    """The names of a commit's files, or None. Only a newer huggingface_hub caches them."""
     with suppress(ImportError):
         from huggingface_hub import errors, get_cached_repo_tree
 
@@ -40,7 +40,7 @@ def cached_listing(name: str, commit: str) -> list[str] | None:
 
 
 def download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """Add the files that match `patterns` to the cache. Returns their folder."""
+    """Adds the files that match `patterns` to the cache, and returns their folder."""
     from huggingface_hub import list_repo_files, snapshot_download
 
     with _explained(name, revision):
@@ -50,7 +50,7 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
 
 
 def fetch_headers(name: str, revision: str | None) -> Headers:
-    """Reads only the first bytes of each file."""
+    """Fetches each tensor's type and shape, from the first bytes of each file alone."""
     from huggingface_hub import get_safetensors_metadata
 
     with _explained(name, revision):
@@ -61,6 +61,7 @@ def fetch_headers(name: str, revision: str | None) -> Headers:
 
 @contextmanager
 def _explained(name: str, revision: str | None) -> Iterator[None]:
+    """Turns the hub's errors into messages that say what the user can do."""
     from huggingface_hub import errors
 
     try:

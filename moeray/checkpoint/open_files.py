@@ -28,7 +28,7 @@ class OpenFiles:
         return self._descriptors.get(name)
 
     def keep(self, name: str, file: int) -> None:
-        """Keep a duplicate of `file`. A name keeps its descriptor, so the listing stays true."""
+        """Keeps a duplicate of `file`. A name keeps its descriptor, so the listing stays true."""
         if name in self._descriptors:
             os.dup2(file, self._descriptors[name], inheritable=False)
         else:
@@ -59,7 +59,7 @@ class OpenFiles:
 
 
 def open_regular(path: Path) -> BinaryIO:
-    """Open `path` for reading. It looks first, because opening a pipe or a device has effects."""
+    """Opens `path` only if it is a regular file, because opening a pipe or a device has effects."""
     found = os.open(path, os.O_PATH)
     try:
         if not stat.S_ISREG(os.fstat(found).st_mode):

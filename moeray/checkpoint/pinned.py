@@ -31,7 +31,10 @@ class CheckpointChanged(StartupError):
 
 
 class Findings(Protocol):
-    """What all of a server's processes have learned of its files. For one process, a dict."""
+    """A key-value store of what all of a server's processes have learned of its files.
+
+    For a single process, a dict will do.
+    """
 
     def get(self, key: str, /) -> str | None: ...
     def setdefault(self, key: str, value: str, /) -> str: ...
@@ -47,24 +50,28 @@ class PinnedCheckpoint:
         self._open = OpenFiles(version.id)
 
     def pin(self, names: Collection[str] | None = None, folder: Path | None = None) -> list[str]:
-        """Open what this node has of `names`, or of all the files. Returns the names it lacks."""
+        """Opens what this node has of `names`, or of all the files. Returns the names it lacks."""
         wanted = self.version.files if names is None else names
         lacking = [name for name in wanted if not self._is_pinned(name)]
         if not lacking:
             return []
         others, folder = self._open.of_others(), folder or self.version.source.local_folder()
         for name in list(lacking):
-            paths = [*others.get(name, []), *([folder / name] if folder else [])]
+            paths = list(others.get(name, []))
+            if folder:
+                paths.append(folder / name)
             if any(self._pin_from(name, path) for path in paths):
                 lacking.remove(name)
         return lacking
 
     def fetch(self, names: Collection[str] | None = None) -> list[str]:
         """Like `pin`, but what the node lacks of a model from the hub is downloaded."""
-        lacking = self.pin(names)
-        return lacking and self.pin(lacking, self.version.source.fetch())
+        if lacking := self.pin(names):
+            return self.pin(lacking, self.version.source.fetch())
+        return []
 
     def require(self, names: Collection[str] | None = None) -> None:
+        """Like `fetch`, but raises `CheckpointChanged` if any file is still lacking."""
         if lacking := self.fetch(names):
             raise self._refusal(lacking[0])
 
@@ -91,7 +98,7 @@ class PinnedCheckpoint:
 
     @cached_property
     def index(self) -> dict[str, str]:
-        """As `read_index`. It is kept, because parsing a large model's would hold up the hops."""
+        """The file of each tensor. It is kept, because parsing a large index would hold up hops."""
         with self._copies({INDEX_FILE} & {*self.version.files}) as folder:
             return read_index(folder)
 
@@ -102,10 +109,10 @@ class PinnedCheckpoint:
             yield folder
 
     def confirm(self, name: str, part: str, checksum: Callable[[], str]) -> None:
-        """Check that `part` of a file, which has just been read, had this version's bytes.
+        """Checks that `part` of a file, which has just been read, had this version's bytes.
 
         The first process to read a part records its checksum, and later ones compare theirs. That
-        is saved where both read the very file that the version was taken from.
+        is skipped where both read the very file that the version was taken from.
         """
         file, key = self._descriptor(name), f"{name} {part}"
         is_original = Stamp.of(file) == self.version.files[name].stamp
@@ -131,7 +138,7 @@ class PinnedCheckpoint:
         return not self.version.files[name].has_weights or self._is_of_version(name, file)
 
     def _is_of_version(self, name: str, file: int) -> bool:
-        """For weights. Each state of a file is sampled once, by whoever meets it first."""
+        """Whether a file of weights is this version's. Each state of it is sampled only once."""
         identity, stamp = self.version.files[name], Stamp.of(file)
         if stamp == identity.stamp:
             return True

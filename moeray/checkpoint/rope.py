@@ -18,7 +18,7 @@ _UNSCALED_KEYS = "rope_theta", "partial_rotary_factor"  # these hold under any k
 
 
 def merge_rope_scaling(settings: dict[str, Any]) -> dict[str, Any]:
-    """`settings` with any `rope_scaling` merged into `rope_parameters`.
+    """Returns `settings` with any `rope_scaling` merged into `rope_parameters`.
 
     Model cards tell users to add the first to a config. transformers then drops all of the second,
     and takes its own default for theta.
@@ -57,7 +57,10 @@ def read_rope(config: Config, head_width: int) -> RopeSpec:
 
 
 def max_positions(config: Config) -> int:
-    """Some publishers tell users to add YaRN to a config, and to leave its length as it is."""
+    """The longest context, as YaRN stretches it.
+
+    Some publishers tell users to add YaRN to a config, and to leave its length as it is.
+    """
     parameters, stretched = config.rope_parameters, 0
     if parameters.get("rope_type") == "yarn":
         stretched = parameters["original_max_position_embeddings"] * (parameters["factor"] or 0)
@@ -95,7 +98,7 @@ def _merge(parameters: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any
 
 
 def _kind(parameters: dict[str, Any]) -> str | None:
-    """`type` is the older spelling."""
+    """Reads `rope_type`, or its older spelling `type`."""
     kinds = {parameters.get("rope_type"), parameters.get("type")} - {None}
     if len(kinds) > 1:
         raise ValueError("its RoPE settings have a rope_type and a type that disagree")

@@ -43,7 +43,7 @@ _WEIGHTS = r"layer-[0-9a-f]{16}\.safetensors"
 
 
 class LayerConfig(BaseModel):
-    """`moeray.nn.MoE` describes the fields."""
+    """The arguments of `moeray.nn.MoE`, which describes them."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", title="MoE")
 
@@ -75,27 +75,28 @@ class LayerConfig(BaseModel):
 
 
 class _Stored(BaseModel):
+    """The content of a saved layer's config.json, apart from its type and format version."""
+
     layer: LayerConfig
     dtype: DType
     weights: str = Field(pattern=f"^{_WEIGHTS}$")
 
 
 def shared_spec(spec: ExpertSpec, width: int) -> ExpertSpec:
+    """Describes all the shared experts as a single one of that `width`."""
     return replace(spec, count=1, top_k=1, width=width)
 
 
 def write(folder: Path, config: LayerConfig, tensors: dict[str, Tensor], dtype: DType) -> None:
-    """Replacing config.json is the one step that turns the old save into the new."""
+    """Saves a layer. The old save stays whole until config.json is replaced, in one rename."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "config.json"
     old = read_json(path) if path.exists() else {"model_type": LAYER_TYPE}
     if old.get("model_type") != LAYER_TYPE:
         raise FileExistsError(f"{folder} holds another kind of model. Save to a folder of its own.")
     weights = folder / f"layer-{secrets.token_hex(8)}.safetensors"
-    draft, stored = (
-        weights.with_suffix(".json"),
-        _Stored(layer=config, dtype=dtype, weights=weights.name),
-    )
+    draft = weights.with_suffix(".json")
+    stored = _Stored(layer=config, dtype=dtype, weights=weights.name)
     header = {"model_type": LAYER_TYPE, "format_version": FORMAT_VERSION}
     try:
         draft.write_text(json.dumps(header | stored.model_dump(), indent=2) + "\n")
@@ -137,6 +138,7 @@ def read_config(folder: Path) -> tuple[LayerConfig, SavedLayerSpec]:
 
 
 def read_saved_expert(scope: Scope, spec: ExpertSpec, index: int) -> ExpertWeights:
+    """Reads expert `index` from the stacked tensors in `scope`."""
     rows = spec.up_rows
     up = scope.read("up", spec.count, rows, spec.hidden, expert=index)
     down = scope.read("down", spec.count, spec.hidden, spec.width, expert=index)

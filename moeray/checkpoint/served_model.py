@@ -10,7 +10,7 @@ from moeray.model.spec import ModelSpec, Precision, SavedLayerSpec
 
 @dataclass(frozen=True)
 class ServedModel:
-    """Everything that the router and the actors must agree on."""
+    """A model as it is served: everything that the router and the actors must agree on."""
 
     files: ModelFiles
     spec: ModelSpec | SavedLayerSpec

@@ -25,19 +25,21 @@ _HEADER_TYPES = {
 }
 
 
-Part = tuple[str, int | None]  # a tensor's name, and the expert if it has several stacked
+TensorSlice = tuple[str, int | None]  # a tensor's name, and the expert if it has several stacked
 
 
 class Checkpoint:
+    """A checkpoint's tensors by name. It checks each one's shape, and notes which were read."""
+
     def __init__(self, name: str, names: Collection[str], get: Callable[[str], Tensor]) -> None:
         self.names = names
-        self._read_so_far: set[Part] = set()
+        self._read_so_far: set[TensorSlice] = set()
         self._name = name
         self._get = get
 
     @staticmethod
     def open(folder: Path, saved: SavedLayerSpec | None = None) -> "Checkpoint":
-        """Whatever `folder` has now. `saved` keeps it from a later save."""
+        """Opens whatever `folder` has now. With `saved`, it opens that save and no later one."""
         sole = saved.file if saved else sole_file(folder)
         return Checkpoint(
             str(folder), *_map_files(folder, read_index(folder), sole, folder.joinpath)
@@ -45,7 +47,7 @@ class Checkpoint:
 
     @staticmethod
     def outline(files: ModelFiles) -> "Checkpoint":
-        """Tensors of the right shapes and types, without a download. Their values mean nothing."""
+        """Gives tensors of the right shapes and types without a download. Values mean nothing."""
         if folder := files.at_hand():
             return Checkpoint.open(folder)
         headers = files.fetch_headers()
@@ -64,7 +66,10 @@ class Checkpoint:
         types: tuple[torch.dtype, ...] = FLOATS,
         expert: int | None = None,
     ) -> Tensor:
-        """A view of the file: copy what you keep. `expert` takes one of a stack of that `shape`."""
+        """Returns a view of the file, so copy what you keep.
+
+        The tensor must have `shape` and one of `types`. `expert` indexes its first axis.
+        """
         tensor = self._tensor(name)
         if tensor.shape != shape:
             raise StartupError(
@@ -76,6 +81,7 @@ class Checkpoint:
         return tensor if expert is None else tensor[expert]
 
     def refuse_unread(self, harmless: Callable[[str], bool] = lambda name: False) -> None:
+        """Raises if a tensor has not been read, since the model may then not be what it seems."""
         read = {name for name, _ in self._read_so_far}
         if unread := [name for name in {*self.names} - read if not harmless(name)]:
             raise StartupError(
@@ -99,7 +105,7 @@ class ServedCheckpoint(Checkpoint):
         super().__init__(str(folder), self._index, get)
 
     def confirm(self) -> None:
-        """Raise unless all that was read since the last call had the version's bytes.
+        """Raises unless all that was read since the last call had the version's bytes.
 
         Reads are compared as a whole, so every process must call this after the same ones.
         """
@@ -109,8 +115,8 @@ class ServedCheckpoint(Checkpoint):
             key = hashlib.sha256(repr(own).encode()).hexdigest()[:16]
             self._pinned.confirm(file, key, partial(self._checksum, own))
 
-    def _checksum(self, parts: list[Part]) -> str:
-        """A CRC is twice as fast as a hash, and this guards against mishaps, not forgery."""
+    def _checksum(self, parts: list[TensorSlice]) -> str:
+        """Takes a CRC, which is twice as fast as a hash. This guards against mishaps only."""
         checksum = 0
         for name, expert in parts:
             tensor = self._get(name) if expert is None else self._get(name)[expert]
@@ -121,7 +127,7 @@ class ServedCheckpoint(Checkpoint):
 def _map_files(
     folder: Path, index: Mapping[str, str], sole: str, locate: Callable[[str], Path]
 ) -> tuple[Mapping[str, str], Callable[[str], Tensor]]:
-    """The file of each tensor, and a function that gets one. Without an index all are in `sole`.
+    """Returns the file of each tensor, and a getter. Without an index all are in `sole`.
 
     Files are mapped as they are needed, so only the parts that are used get read.
     """
@@ -139,7 +145,7 @@ def _map_files(
 
 
 def _open(located: Path, path: Path) -> safe_open:
-    """`path` is the name by which the user knows the file."""
+    """Opens the file at `located`. Errors name `path`, by which the user knows it."""
     try:
         return safe_open(located, "pt")
     except FileNotFoundError:

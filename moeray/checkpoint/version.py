@@ -38,6 +38,8 @@ class Stamp(NamedTuple):
 
 @dataclass(frozen=True)
 class FileIdentity:
+    """What a file of one version is recognised by."""
+
     stamp: Stamp  # a file that still has it need not be read
     fingerprint: str  # which recognises a copy
     has_weights: bool
@@ -49,15 +51,15 @@ class FileIdentity:
 
 @dataclass(frozen=True)
 class CheckpointVersion:
-    """Plain data, by which any process on any node can tell the files of this version."""
+    """One version of a checkpoint: plain data by which a process on any node knows its files."""
 
     source: ModelFiles
     files: Mapping[str, FileIdentity]  # by their names in the folder
-    id: str  # of this taking: two servers of the same files have different ones
+    id: str  # random, so two servers of the same files have different ones
 
     @classmethod
     def take(cls, source: ModelFiles) -> "CheckpointVersion":
-        """The version that `source` has now, downloaded if need be."""
+        """Identifies the version that `source` has now, downloading it if need be."""
         folder = source.fetch()
         files = {name: _identify(folder / name, False) for name in metadata_files(folder)}
         files |= {name: _identify(folder / name, True) for name in weight_files(folder)}

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 @cache
 def writable_folder(wanted: Path) -> Path:
-    """`wanted`, or one of this user's own in the temporary folder if that cannot be written to."""
+    """Returns `wanted`, or a private temporary folder if `wanted` cannot be written to."""
     try:
         wanted.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=wanted, buffering=0) as probe:
@@ -40,7 +40,7 @@ def read_intact(path: Path) -> bytes | None:
 
 
 def write_checked(path: Path, content: bytes) -> None:
-    """Write `path` and its checksum. No reader ever sees a part of either."""
+    """Writes `path` and its checksum. No reader ever sees a part of either."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for target, data in (path, content), (_checksum_path(path), _checksum(content)):
         draft = target.with_name(f"{secrets.token_hex(8)}.tmp")
@@ -60,7 +60,7 @@ def _checksum_path(path: Path) -> Path:
 
 
 def _spare_folder() -> Path:
-    """What is in it gets run, so one that another user made or can write to will not do."""
+    """Finds a temporary folder that no other user can write to, since its content gets run."""
     folder = Path(tempfile.gettempdir(), f"moeray-kernels-{os.getuid()}")
     with suppress(FileExistsError):
         folder.mkdir(mode=0o700)

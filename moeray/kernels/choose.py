@@ -12,7 +12,8 @@ def cpu_backend(precision: Precision, threads: int) -> AnyBackend:
     from moeray.kernels.cpu.backend import CpuBackend
 
     dtype = getattr(torch, precision.dtype)
-    return CpuBackend(dtype, threads, False if precision.portable else None, precision.quantize)
+    dot_products = False if precision.portable else None  # None leaves it to the CPU
+    return CpuBackend(dtype, threads, dot_products, precision.quantize)
 
 
 def gpu_backend(precision: Precision, cuda_graphs: bool = False) -> AnyBackend:

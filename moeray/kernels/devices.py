@@ -15,12 +15,12 @@ from moeray.machine import GIB
 
 
 def element_type(dtype: torch.dtype) -> np.dtype[Any]:
-    """NumPy has no bfloat16, so its bits are held as uint16."""
+    """NumPy's type for `dtype`. It has no bfloat16, so those bits are held as uint16."""
     return np.dtype(np.uint16 if dtype == torch.bfloat16 else np.float32)
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
-    """A view of `tensor`, which is in host memory, remembered on it.
+    """Returns a NumPy view of a host `tensor`, and caches the view on the tensor.
 
     A layer's weights flush the CPU's caches, so each call into torch runs cold and costs several
     microseconds. The decoder passes the same few tensors again and again.
@@ -38,7 +38,7 @@ def as_tensor(array: NDArray[Any]) -> Tensor:
 
 
 class Device:
-    """The host itself, where nothing has to be moved or waited for."""
+    """A device's memory and queue. This base is the host, where nothing is moved or waited for."""
 
     kind = "cpu"
 
@@ -56,17 +56,17 @@ class Device:
         return self.empty(*tensor.shape, dtype=dtype).copy_(tensor)
 
     def fetch(self, tensor: Tensor, wait: bool = True) -> NDArray[Any]:
-        """`tensor` in host memory, valid until the next fetch of rows of that width and type.
+        """Returns `tensor` on the host, valid until the next fetch of that width and type.
 
         Without `wait`, it is there only once something else has waited for the device.
         """
         return as_array(tensor)
 
     def wait(self) -> None:
-        """Until the work that this thread has queued is done."""
+        """Waits until the work that this thread has queued is done."""
 
     def pin(self, memory: NDArray[np.uint8]) -> None:
-        """Let the device reach `memory` directly, for as long as that array lives."""
+        """Lets the device reach `memory` directly, for as long as that array lives."""
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -75,7 +75,7 @@ class Device:
 
 
 class Gpu(Device):
-    """The one GPU that Ray has made visible to this process."""
+    """The GPU that this process uses. Ray makes only one visible to each of a server's."""
 
     kind = "cuda"
 
@@ -95,7 +95,7 @@ class Gpu(Device):
         torch.cuda.current_stream().synchronize()
 
     def pin(self, memory: NDArray[np.uint8]) -> None:
-        """Where that is not allowed, the driver passes each copy through its own buffer."""
+        """Page-locks `memory`. If that is refused, the driver copies through its own buffer."""
         runtime, address = torch.cuda.cudart(), memory.ctypes.data
         if runtime.cudaHostRegister(address, memory.nbytes, 0) == runtime.cudaError.success:
             weakref.finalize(memory, _unpin, address).atexit = False

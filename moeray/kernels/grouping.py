@@ -14,7 +14,7 @@ _LEAST_SPLIT = 2 * READ_COST  # with fewer rows, reading an expert twice costs m
 
 
 class Grouping(NamedTuple):
-    """The work of one layer, shared out."""
+    """One layer's assignments, divided among the actors."""
 
     groups: dict[int, Groups]  # for each actor that has work, in order of id
     rows: Indices  # [tokens, top_k] where each assignment lies in the actors' outputs, end to end
@@ -29,7 +29,7 @@ def work_of(groups: Groups) -> int:
 def group_assignments(
     topk_ids: Indices, holds: NDArray[np.bool_], paces: NDArray[np.float64]
 ) -> Grouping:
-    """Share `topk_ids` [tokens, top_k] among the actors, given who `holds` [actors, experts] what.
+    """Divides `topk_ids` [tokens, top_k] among the actors, given `holds` [actors, experts].
 
     `paces` [actors] is each one's time for a unit of work. A chosen expert must have a holder.
     """
@@ -44,14 +44,14 @@ def group_assignments(
 
 @kernel
 def _assign_rows(counts: Array, holds: Array, paces: Array) -> Array:
-    """Rows [actors, experts]. Each piece of work goes to the holder that would finish it first."""
+    """Counts the rows [actors, experts] for each. Work goes to the holder that would end first."""
     actors, experts = holds.shape
     rows = np.zeros((actors, experts), np.int32)
     work = np.zeros(actors, np.int64)
     priority = np.empty(experts, np.int64)  # those with the fewest holders first, then the largest
     for expert in range(experts):
         priority[expert] = (holds[:, expert].sum() << 32) - counts[expert]
-    # An expert stays whole unless it is a large part of an actor's share.
+    # An expert stays whole unless it is a large part of an actor's work.
     piece = max(_LEAST_SPLIT, counts.sum() // (6 * actors))
     for expert in np.argsort(priority):
         left = counts[expert]
@@ -72,6 +72,7 @@ def _assign_rows(counts: Array, holds: Array, paces: Array) -> Array:
 
 @kernel
 def _group(topk_ids: Array, holds: Array, paces: Array) -> tuple[Array, Array, Array, Array, Array]:
+    """Returns each actor's bounds in `sizes` and `tokens`, those two, `rows` and `counts`."""
     actors, experts = holds.shape
     counts = np.zeros(experts, np.int32)
     for expert in topk_ids.flat:

@@ -26,16 +26,17 @@ NO_WINDOW = 1 << 30
 Indices = NDArray[np.int32]
 Rows = NDArray[Any]  # [rows, hidden] in host memory, of `element_type(dtype)`
 
-Matrix = TypeVar("Matrix")
-KVCache = TypeVar("KVCache")
-Bank = TypeVar("Bank")
-Gate = TypeVar("Gate")
-Table = TypeVar("Table")
+# Each back end has types of its own for these.
+Matrix = TypeVar("Matrix")  # a packed linear layer
+KVCache = TypeVar("KVCache")  # one layer's keys and values
+Bank = TypeVar("Bank")  # one layer's packed experts
+Gate = TypeVar("Gate")  # a packed gate
+Table = TypeVar("Table")  # a step's `AttentionMetadata`, where the kernels can read it
 
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Where the rows of a step lie in the KV cache. Each sequence's rows are consecutive."""
+    """The places of a step's rows in the KV cache. Each sequence's rows are consecutive."""
 
     starts: Indices  # [sequences + 1] first row of each sequence, then the number of rows
     positions: Indices  # [rows] position of each row in its sequence
@@ -43,7 +44,7 @@ class AttentionMetadata:
 
 
 class Groups(NamedTuple):
-    """Assignments sorted by expert."""
+    """The groups of a grouped GEMM: assignments of a token to an expert, sorted by expert."""
 
     sizes: Indices  # [groups, 2] an expert, and how many consecutive assignments go to it
     tokens: Indices  # [assignments] the input row of each
@@ -51,7 +52,7 @@ class Groups(NamedTuple):
 
 @dataclass(frozen=True)
 class SpanNorm:
-    """RMS norms over runs of a row's columns."""
+    """RMS norms over runs of a row's columns, such as each head of the queries and keys."""
 
     spans: Tensor  # int32 [spans, 2] the first column of each, and its width
     weight: Tensor  # one for each column, up to the end of the last span
@@ -87,7 +88,7 @@ class Backend(Protocol[Matrix, Gate, KVCache, Table, Bank]):
         """Reserve one layer's keys and values."""
 
     def release_pages(self, cache: KVCache, pages: range) -> None:
-        """Nobody needs what these hold, so their memory may go back to the system."""
+        """Let the memory of `pages` go back to the system. Nobody needs what they hold."""
 
     def page_table(self, metadata: AttentionMetadata, key: Hashable) -> Table:
         """Prepare a step's `metadata`. The table is valid until the next one with that `key`."""
@@ -96,7 +97,7 @@ class Backend(Protocol[Matrix, Gate, KVCache, Table, Bank]):
         """The size of the slot that holds one packed expert."""
 
     def pack_expert(self, experts: ExpertSpec, weights: ExpertWeights, slot: Tensor) -> None:
-        """Write an expert into `slot`, uint8 [expert_bytes] on the device. Codes stay codes.
+        """Write an expert, in its own format, into `slot`: uint8 [expert_bytes] on the device.
 
         On the host, the slot must hold zeros or an earlier copy of an expert.
         """
@@ -161,7 +162,7 @@ class Backend(Protocol[Matrix, Gate, KVCache, Table, Bank]):
         """
 
     def to_host(self, x: Tensor) -> Rows:
-        """`x` [rows, hidden] as it travels to the experts, until the next call. It waits."""
+        """Copy `x` [rows, hidden] to the host in `dtype`, and wait. Valid until the next call."""
 
     def run_experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:
         """Run each assignment's row of `x` [rows, hidden] into `out` [assignments, hidden]."""
@@ -177,6 +178,11 @@ AnyBackend = Backend[Any, Any, Any, Any, Any]
 
 
 def warm_up_sizes(backend: AnyBackend, max_rows: int) -> list[int]:
-    """A GPU also runs its largest call, so that it cannot run out of memory in a request."""
-    largest = [max_rows] if backend.device.kind == "cuda" else []
-    return sorted({min(rows, max_rows) for rows in (*backend.warm_up_rows, *largest)})
+    """The numbers of rows to warm up with.
+
+    A GPU also runs its largest call, so that it cannot run out of memory in a request.
+    """
+    sizes = {min(rows, max_rows) for rows in backend.warm_up_rows}
+    if backend.device.kind == "cuda":
+        sizes.add(max_rows)
+    return sorted(sizes)

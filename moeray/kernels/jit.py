@@ -62,7 +62,7 @@ class _DiskCache(NullCache):  # type: ignore[misc]
         self._source = _digest(Path(inspect.getfile(function)).read_bytes())
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        """A cache that cannot be written to, as in a container's image, is still read."""
+        """Loads the machine code, even from a read-only cache such as a container image's."""
         context.refresh()
         path = kernel_cache() / self._file(signature)
         if (content := read_intact(path)) is None:
@@ -91,7 +91,7 @@ class _DiskCache(NullCache):  # type: ignore[misc]
 
 
 def helper(function: Function) -> Function:
-    """Compile a function that only other compiled functions call.
+    """Compiles a function that only other compiled functions call.
 
     It goes without Numba's runtime, so it cannot allocate, and a slice costs no reference count.
     """
@@ -99,7 +99,7 @@ def helper(function: Function) -> Function:
 
 
 def kernel(function: Function, *, parallel: bool = False) -> Function:
-    """Compile a function that Python calls. It releases the GIL."""
+    """Compiles a function that Python calls. It releases the GIL."""
     compiled = numba.njit(function, parallel=parallel, **_OPTIONS)
     compiled._cache = cache = _DiskCache(function)
     compiled.compile = partial(_compile_once, compiled.compile, cache)
@@ -124,5 +124,5 @@ def split_range(total: int, part: int, parts: int) -> tuple[int, int]:
 
 @helper
 def cdiv(total: int, size: int) -> int:
-    """How many pieces of at most `size` make up `total`."""
+    """Ceiling division: how many pieces of at most `size` make up `total`."""
     return (total + size - 1) // size

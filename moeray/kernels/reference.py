@@ -23,13 +23,15 @@ Bank = tuple[Activation, dict[int, ExpertWeights]]
 
 @dataclass(frozen=True)
 class KVCache:
+    """One layer's paged keys and values."""
+
     attention: AttentionSpec
     keys: Tensor  # [pages, PAGE_TOKENS, kv_heads, head_dim]
     values: Tensor  # [pages, PAGE_TOKENS, kv_heads, stored_v_head_dim]
 
 
 class ReferenceBackend:
-    """Implements `Backend`. torch picks its own order of summation, so bits vary with the batch."""
+    """The `Backend` in plain torch. torch picks the order of sums, so bits vary with the batch."""
 
     name = "reference"
     device = Device()

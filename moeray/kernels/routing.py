@@ -11,9 +11,11 @@ def scores_of(logits: Tensor, spec: GateSpec) -> Tensor:
 
 
 def route(logits: Tensor, spec: GateSpec, bias: Tensor | None, top_k: int) -> tuple[Tensor, Tensor]:
-    """From `logits` [rows, experts] to the experts and weights [rows, top_k] of `Backend.gate`."""
+    """Turns `logits` [rows, experts] into `Backend.gate`'s ids and weights [rows, top_k]."""
     scores = scores_of(logits, spec)
-    merits = (scores + bias if spec.bias == "choice" and bias is not None else logits).detach()
+    merits = logits.detach()  # what the experts are ranked by
+    if spec.bias == "choice" and bias is not None:
+        merits = (scores + bias).detach()
     if spec.groups > 1:
         grouped = merits.view(len(logits), spec.groups, -1)
         losers = _ranking(grouped.topk(2).values.sum(-1))[:, spec.top_groups :, None]

@@ -33,7 +33,7 @@ class MLASpec:
     head, of the rotated values and then the latent, and the latent is also its value.
     """
 
-    q_lora_rank: int | None
+    q_lora_rank: int | None  # None if the queries come from one full-rank projection
     qk_nope_head_dim: int  # of a head's query, without its rotated values
     v_head_dim: int  # of a head's output
     interleaved: bool  # the checkpoint rotates neighbours, not halves
@@ -42,7 +42,7 @@ class MLASpec:
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """One layer's attention."""
+    """The shape and the options of one layer's attention."""
 
     heads: int
     kv_heads: int
@@ -68,6 +68,7 @@ class AttentionSpec:
 
     @property
     def stored_v_head_dim(self) -> int:
+        """The width of a value head in the cache. MLA stores none."""
         return 0 if self.latent else self.v_head_dim
 
     @property
@@ -84,6 +85,7 @@ class AttentionSpec:
         return self.heads * self.v_head_dim
 
     def parameters(self, hidden: int) -> int:
+        """The weights that the router holds for it, with MLA's expansions as it packs them."""
         if not (latent := self.latent):
             return (self.qkv_width + self.output_width) * hidden
         queries = self.heads * (latent.qk_nope_head_dim + self.rope.width)
@@ -96,7 +98,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class GateSpec:
-    """How a gate's logits become a token's experts and their weights."""
+    """The rules by which a gate's logits become a token's experts and their weights."""
 
     scores: Literal["softmax", "sigmoid"] = "softmax"
     normalise: bool = True  # make the chosen scores sum to 1
@@ -117,7 +119,9 @@ class GateSpec:
 
 @dataclass(frozen=True)
 class Activation:
-    """SwiGLU is `g * sigmoid(slope * g) * (u + offset)`, with g below `limit` and u within it.
+    """An expert's activation function.
+
+    SwiGLU is `g * sigmoid(slope * g) * (u + offset)`, with g below `limit` and u within it.
 
     The other kinds have no gate matrix, and take u alone.
     """
@@ -134,7 +138,7 @@ class Activation:
 
 @dataclass(frozen=True)
 class ExpertSpec:
-    """The routed experts of a layer."""
+    """The shape, format and activation of a layer's routed experts."""
 
     count: int
     top_k: int
@@ -268,7 +272,7 @@ class SavedLayerSpec(MoESpec):
 
 @dataclass(frozen=True)
 class Precision:
-    """How to compute. With the model and the kind of device, this decides a result's bits."""
+    """The settings that, with the model and the kind of device, decide a result's bits."""
 
     dtype: DType = "bfloat16"
     portable: bool = False  # leave out instructions that round differently from other CPUs'
@@ -291,7 +295,7 @@ class Precision:
 
 @dataclass(frozen=True)
 class CacheSize:
-    """How large the KV cache is."""
+    """The size of the KV cache."""
 
     positions: int  # the longest sequence
     pages: Mapping[int | None, int]  # for the layers of each window

@@ -11,17 +11,18 @@ from moeray.model.spec import GateSpec
 
 @dataclass(frozen=True)
 class Routing:
-    """Of the tokens that are not padding."""
+    """What a gate chose in one forward pass, for the tokens that are not padding."""
 
     logits: Tensor  # [tokens, experts]
     topk_ids: Tensor  # [tokens, top_k]
     lost_its_graph: bool = False
 
     def load(self) -> Tensor:
+        """Counts the tokens [experts] that went to each expert."""
         return torch.bincount(self.topk_ids.flatten(), minlength=self.logits.shape[1])
 
     def aux_loss(self, gate: GateSpec) -> Tensor:
-        """The Switch loss: experts x sum of (share of assignments x mean probability)."""
+        """The Switch loss: experts x sum of (fraction of assignments x mean probability)."""
         scores = scores_of(self._differentiable_logits(), gate)
         probabilities = (scores / (scores.sum(1, keepdim=True) + 1e-20)).sum(0) / self._tokens
         fractions = self.load().to(scores.dtype) / (self._tokens * self.topk_ids.shape[1])

@@ -16,7 +16,7 @@ _aten: Any = torch.ops.aten
 
 
 class Experts(nn.Module):
-    """For SwiGLU, `up` has the gate's rows and then the up matrix's."""
+    """A layer's experts, with stacked weights. For SwiGLU, `up` has gate rows, then up rows."""
 
     def __init__(self, spec: ExpertSpec, **factory_kwargs: Any) -> None:
         super().__init__()
@@ -31,14 +31,15 @@ class Experts(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Each expert starts as `nn.Linear` would."""
+        """Initialises each expert as `nn.Linear` would."""
         for weight, bias in (self.up, self.up_bias), (self.down, self.down_bias):
             bound = weight.shape[2] ** -0.5
-            for parameter in [weight] if bias is None else [weight, bias]:
-                nn.init.uniform_(parameter, -bound, bound)
+            nn.init.uniform_(weight, -bound, bound)
+            if bias is not None:
+                nn.init.uniform_(bias, -bound, bound)
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        """Send each row of `x` to its `topk_ids` [rows, top_k], and add up by `topk_weights`."""
+        """Sends each row of `x` to its `topk_ids` [rows, top_k], and adds up by `topk_weights`."""
         holds = np.ones((1, self.spec.count), np.bool_)
         grouping = group_assignments(topk_ids.int().contiguous().cpu().numpy(), holds, np.ones(1))
         order = torch.from_numpy(grouping.rows.ravel().argsort()).to(x.device)
@@ -57,9 +58,11 @@ class Experts(nn.Module):
 
 
 class _GroupedExperts(torch.autograd.Function):
-    """Each expert is finished while its rows are in the cache, and writes its gradients in place.
+    """The experts' forward and backward passes, one expert at a time.
 
+    Each is finished while its rows are in the cache, and writes its gradients in place.
     Autograd would make a gradient of the whole input for each expert, and then copy all of theirs.
+    `pre` is an expert's pre-activation, and `d_x` is the gradient of `x`.
     """
 
     @staticmethod
@@ -75,27 +78,23 @@ class _GroupedExperts(torch.autograd.Function):
         counts: list[int],
         kind: ActivationKind,
     ) -> Tensor:
-        out, preactivations = torch.zeros_like(x, dtype=row_weights.dtype), []
+        out, pres = torch.zeros_like(x, dtype=row_weights.dtype), []
         for expert, rows, row_weight in _groups(counts, tokens, row_weights):
-            preactivation = _linear(x.index_select(0, rows), up, up_bias, expert)
-            out.index_add_(
-                0,
-                rows,
-                _linear(_activate(kind, preactivation), down, down_bias, expert) * row_weight,
-            )
-            preactivations += [preactivation] * any(ctx.needs_input_grad)
+            pre = _linear(x.index_select(0, rows), up, up_bias, expert)
+            output = _linear(_activate(kind, pre), down, down_bias, expert)
+            out.index_add_(0, rows, output * row_weight)
+            if any(ctx.needs_input_grad):
+                pres.append(pre)
         ctx.counts, ctx.kind = counts, kind
-        ctx.save_for_backward(x, row_weights, up, up_bias, down, down_bias, tokens, *preactivations)
+        ctx.save_for_backward(x, row_weights, up, up_bias, down, down_bias, tokens, *pres)
         return out.to(x.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, row_weights, up, up_bias, down, down_bias, tokens, *preactivations = ctx.saved_tensors
-        d_x, d_row_weights = (
-            torch.zeros_like(x, dtype=row_weights.dtype),
-            torch.empty_like(row_weights),
-        )
+        x, row_weights, up, up_bias, down, down_bias, tokens, *pres = ctx.saved_tensors
+        d_x = torch.zeros_like(x, dtype=row_weights.dtype)
+        d_row_weights = torch.empty_like(row_weights)
         idle = [expert for expert, count in enumerate(ctx.counts) if not count]
         d_up, d_up_bias, d_down, d_down_bias = (
             _gradient_for(parameter, idle) if needed else None
@@ -105,22 +104,18 @@ class _GroupedExperts(torch.autograd.Function):
         )
         groups = _groups(ctx.counts, tokens, row_weights, d_row_weights)
         with torch.autocast(x.device.type, enabled=False):
-            for (expert, rows, row_weight, d_row_weight), preactivation in zip(
-                groups, preactivations, strict=True
-            ):
-                d_rows, inner = d_out.index_select(0, rows), _activate(ctx.kind, preactivation)
-                d_inner = d_rows @ down[expert].to(x.dtype)  # as if the share were 1
+            for (expert, rows, row_weight, d_row_weight), pre in zip(groups, pres, strict=True):
+                d_rows, inner = d_out.index_select(0, rows), _activate(ctx.kind, pre)
+                d_inner = d_rows @ down[expert].to(x.dtype)  # as if the weight were 1
                 torch.sum(
                     d_inner * inner, 1, keepdim=True, dtype=row_weight.dtype, out=d_row_weight
                 )
                 if down_bias is not None:
                     d_row_weight += d_rows @ down_bias[expert, :, None].to(x.dtype)
-                d_preactivation = _activation_backward(
-                    ctx.kind, d_inner.mul_(row_weight), preactivation
-                )
+                d_pre = _activation_backward(ctx.kind, d_inner.mul_(row_weight), pre)
                 _fill(d_down, d_down_bias, expert, d_rows.mul_(row_weight), inner)
-                _fill(d_up, d_up_bias, expert, d_preactivation, x.index_select(0, rows))
-                d_x.index_add_(0, rows, (d_preactivation @ up[expert].to(x.dtype)).to(d_x.dtype))
+                _fill(d_up, d_up_bias, expert, d_pre, x.index_select(0, rows))
+                d_x.index_add_(0, rows, (d_pre @ up[expert].to(x.dtype)).to(d_x.dtype))
         return d_x, d_row_weights, d_up, d_up_bias, d_down, d_down_bias, None, None, None
 
 
@@ -138,28 +133,25 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, expert: int) -> Tens
     return functional.linear(x, weight[expert].to(x.dtype), offsets)
 
 
-def _activate(kind: ActivationKind, preactivation: Tensor) -> Tensor:
+def _activate(kind: ActivationKind, pre: Tensor) -> Tensor:
     if kind == "swiglu":
-        gate, up = preactivation.chunk(2, 1)
+        gate, up = pre.chunk(2, 1)
         return functional.silu(gate).mul_(up)
-    return preactivation.relu() if kind == "relu" else functional.gelu(preactivation)
+    return pre.relu() if kind == "relu" else functional.gelu(pre)
 
 
-def _activation_backward(kind: ActivationKind, d_inner: Tensor, preactivation: Tensor) -> Tensor:
+def _activation_backward(kind: ActivationKind, d_inner: Tensor, pre: Tensor) -> Tensor:
     if kind == "swiglu":
-        gate, up = preactivation.chunk(2, 1)
+        gate, up = pre.chunk(2, 1)
         return torch.cat(
             [_aten.silu_backward(d_inner * up, gate), functional.silu(gate).mul_(d_inner)], 1
         )
-    d_preactivation: Tensor = (
-        d_inner * (preactivation > 0)
-        if kind == "relu"
-        else _aten.gelu_backward(d_inner, preactivation)
-    )
-    return d_preactivation
+    d_pre: Tensor = d_inner * (pre > 0) if kind == "relu" else _aten.gelu_backward(d_inner, pre)
+    return d_pre
 
 
 def _gradient_for(parameter: Tensor, idle: list[int]) -> Tensor:
+    """Allocates a gradient, in which only the `idle` experts' parts are set, to zero."""
     gradient = torch.empty_like(parameter)
     gradient[idle] = 0
     return gradient
@@ -168,6 +160,7 @@ def _gradient_for(parameter: Tensor, idle: list[int]) -> Tensor:
 def _fill(
     d_weight: Tensor | None, d_bias: Tensor | None, expert: int, d_out: Tensor, x: Tensor
 ) -> None:
+    """Writes one expert's part of a linear layer's gradients, where they are wanted."""
     if d_bias is not None:
         d_bias[expert] = d_out.sum(0)
     if d_weight is not None and d_weight.dtype == x.dtype:

@@ -18,7 +18,7 @@ from moeray.nn.experts import Experts
 
 
 class MoE(nn.Module):
-    """Maps [..., hidden_size] to the same shape, through each token's `top_k` experts.
+    """A trainable MoE layer. It maps [..., hidden_size] to the same shape, by `top_k` experts.
 
     activation: "swiglu", or "relu" or "gelu" for two-layer experts with biases.
     gating: how the gate's logits become scores.
@@ -68,7 +68,7 @@ class MoE(nn.Module):
         self._load_since_update: Tensor | int = 0
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """`mask` [...] is 0 for padding, which is computed but left out of the load and losses."""
+        """Runs the layer. `mask` [...] is 0 for padding, which the load and losses leave out."""
         if x.shape[-1:] != (hidden := self.config.hidden_size,):
             raise ValueError(f"The input must have the shape [..., {hidden}], not {[*x.shape]}.")
         if mask is not None and mask.shape != x.shape[:-1]:
@@ -82,9 +82,8 @@ class MoE(nn.Module):
                 logits, self.config.gate, self.choice_bias, self.config.top_k
             )
         real = slice(None) if mask is None else mask.flatten().bool()
-        self._record(
-            Routing(logits[real], topk_ids[real], self.training and not torch.is_grad_enabled())
-        )
+        lost_its_graph = self.training and not torch.is_grad_enabled()
+        self._record(Routing(logits[real], topk_ids[real], lost_its_graph))
         out: Tensor = self.experts(rows, topk_ids, topk_weights)
         if self.shared:
             everyone = torch.zeros_like(topk_ids[:, :1]), torch.ones_like(topk_weights[:, :1])
@@ -93,7 +92,7 @@ class MoE(nn.Module):
 
     @property
     def expert_load(self) -> Tensor:
-        """[num_experts] tokens that each had in the last forward pass."""
+        """How many tokens [num_experts] each expert had in the last forward pass."""
         return self._routing.load()
 
     @property
@@ -121,7 +120,7 @@ class MoE(nn.Module):
         self._load_since_update = 0
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """For `MoE.load` and `moeray serve`. A save that is cut short leaves the last one whole."""
+        """Saves it for `MoE.load` and `moeray serve`. If cut short, the last save stays whole."""
         dtype = self.gate.weight.dtype
         if dtype == torch.float64:
             raise TypeError("A float64 layer cannot be saved. Call float() first.")
@@ -132,7 +131,7 @@ class MoE(nn.Module):
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
-        """On the CPU, in the precision in which it was saved."""
+        """Loads a saved layer onto the CPU, in the precision in which it was saved."""
         config, saved = saved_layer.read_config(Path(folder))
         layer = cls(**config.model_dump(), device="meta")
         checkpoint = Checkpoint.open(Path(folder), saved=saved)
@@ -146,11 +145,11 @@ class MoE(nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in self.config)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Tensors inside a graph cannot be copied."""
+        """Leaves out the last routing, because tensors inside a graph cannot be copied."""
         return {**super().__getstate__(), "_last": None}  # type: ignore[no-untyped-call]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The bias stays in float32, because its steps would be lost in bfloat16."""
+        """Keeps the bias in float32, because its updates would be lost in bfloat16."""
         bias = self.choice_bias
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if bias is not None and self.choice_bias is not None and self.choice_bias.itemsize < 4:

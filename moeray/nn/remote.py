@@ -14,14 +14,14 @@ _CALL_BYTES = 16 << 20
 
 
 class RemoteExperts(nn.Module):
-    """Stands in for one layer's `experts`, and is called as they are."""
+    """A stand-in for one layer's `experts` in a transformers model, which calls a server."""
 
     def __init__(self, client: Client, layer: int) -> None:
         super().__init__()
         self.client, self.layer = client, layer
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """From [rows, hidden] and the routing [rows, top_k] to the weighted sum [rows, hidden]."""
+        """Maps [rows, hidden] and the routing [rows, top_k] to the weighted sum [rows, hidden]."""
         call: Any = _Call.apply
         out: Tensor = call(self, hidden_states, top_k_index, top_k_weights)
         return out
@@ -31,12 +31,16 @@ class RemoteExperts(nn.Module):
 
 
 class _Call(torch.autograd.Function):
+    """The call to the server, as an autograd function so that a backward pass fails clearly."""
+
     @staticmethod
     def forward(
         ctx: Any, module: RemoteExperts, x: Tensor, topk_ids: Tensor, topk_weights: Tensor
     ) -> Tensor:
-        out, step = torch.empty_like(x), max(_CALL_BYTES // (4 * x.shape[1]), 1)
-        for rows in (slice(start, start + step) for start in range(0, len(x), step)):
+        out = torch.empty_like(x)
+        rows_per_call = max(_CALL_BYTES // (4 * x.shape[1]), 1)
+        for start in range(0, len(x), rows_per_call):
+            rows = slice(start, start + rows_per_call)
             given = x[rows].float(), topk_ids[rows], topk_weights[rows].float()
             answer = module.client.run_experts(module.layer, *(t.cpu().numpy() for t in given))
             out[rows] = torch.from_numpy(answer)

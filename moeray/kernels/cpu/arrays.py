@@ -14,7 +14,7 @@ from moeray.kernels.jit import Array
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Zeros that start on a cache line. NumPy asks for huge pages, and touches none until used."""
+    """Allocates zeros from a cache line on. NumPy asks for huge pages, and touches none yet."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE

@@ -36,6 +36,7 @@ _LOWEST = np.finfo(np.float32).min
 
 @helper
 def _multiply(x: Array, panel: Array, out: Array, accumulate: bool, upcoming: Array) -> None:
+    """Multiplies all the rows of `x` by one panel, a tile at a time."""
     tiles = cdiv(len(x), TILE_ROWS)
     for number in range(tiles):
         low, high = split_range(len(x), number, tiles)
@@ -49,7 +50,7 @@ def _advance_softmax(
 ) -> None:
     """Turn one query's `scores[first:end]` into unnormalised `probs`, which are zero elsewhere.
 
-    `state` holds the highest score and the shares' sum so far, and `sums` the weighted values.
+    `state` holds the highest score and the sum of `probs` so far, and `sums` the weighted values.
     Both are rescaled to the new highest score.
     """
     highest = splat(state[0])

@@ -47,13 +47,13 @@ from moeray.model.spec import (
 )
 from moeray.quant.formats import ExpertWeights, Weight
 
-Gate = tuple[GateSpec, Matrix, Array]  # with the bias on its choice
+Gate = tuple[GateSpec, Matrix, Array]  # the array is the bias on the ranking, or empty
 
 _NONE = np.zeros(0, np.float32)
 
 
 class CpuBackend:
-    """Implements `Backend`. Its bits do not depend on `threads`."""
+    """The tuned `Backend` for CPUs. Its bits do not depend on `threads`."""
 
     device = Device()
     warm_up_rows: tuple[int, ...] = (1,)
@@ -66,11 +66,14 @@ class CpuBackend:
         quantize: Quantize | None = None,
     ) -> None:
         """`dot_products` chooses AVX-512 BF16 and VNNI, or neither. By default the CPU decides."""
-        paired = cpu_has("avx512bf16") if dot_products is None else dot_products
-        paired &= dtype == torch.bfloat16
-        vnni = has_vnni() if dot_products is None else dot_products
+        if dot_products is None:
+            bf16_dots, vnni = cpu_has("avx512bf16"), has_vnni()
+        else:
+            bf16_dots = vnni = dot_products
+        paired = bf16_dots and dtype == torch.bfloat16
         self.name = "cpu/avx512-bf16" if paired else "cpu/portable"
-        self.name += "+vnni" if quantize and vnni else ""
+        if quantize and vnni:
+            self.name += "+vnni"
         self.name += platform_suffix()
         self.dtype = dtype
         self._format = router_format(quantize)
@@ -111,7 +114,7 @@ class CpuBackend:
             arena.give_back(pages)
 
     def page_table(self, metadata: AttentionMetadata, key: Hashable) -> AttentionMetadata:
-        """A copy, in buffers that a replay can find again."""
+        """Copies `metadata` into buffers that a replay can find again."""
         sequences, columns = metadata.pages.shape
         self._page_columns = max(self._page_columns, 1 << columns.bit_length())
         table = AttentionMetadata(
@@ -274,7 +277,7 @@ class CpuBackend:
         return rounded
 
     def run_experts(self, x: Rows, groups: Groups, bank: Bank, out: Rows) -> None:
-        if self._threads > 1:  # or Numba would wake a thread for every core, not just our share
+        if self._threads > 1:  # or Numba would wake a thread for every core, not just for ours
             numba.set_num_threads(min(self._threads, numba.config.NUMBA_NUM_THREADS))
         count = len(groups.tokens)
         inner = self._scratch("inner", count, (bank.gate_up.outputs,), self._stored)

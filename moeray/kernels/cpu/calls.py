@@ -32,7 +32,7 @@ _ENTRY_TYPES = (types.int64,) * 3  # part, parts, and the address of the argumen
 
 
 class Calls:
-    """Makes calls to `threaded` kernels."""
+    """A caller of `threaded` kernels, which can also record the calls for a replay."""
 
     def __init__(self) -> None:
         # Numba loads its threading library for a cached parallel function, but not for its caller.
@@ -52,7 +52,7 @@ class Calls:
             self._captured.append((self._record[: self._record[_LENGTH]].copy(), arguments))
 
     def capture(self, work: Work) -> Work:
-        """Record the calls of `work` without running them."""
+        """Records the calls of `work` without running them, and returns their replay."""
         self._captured = []
         try:
             work()
@@ -79,7 +79,7 @@ def _write_record(record: Array, run: bool, parts: int, *arguments: Any) -> None
 
 
 def _replay(records: Array, arguments: object) -> None:
-    """`arguments` keeps alive the memory that `records` point to."""
+    """Runs `records`. It takes `arguments` to keep alive the memory that they point to."""
     _play(records)
 
 
@@ -123,6 +123,8 @@ def _bind(typing: Any, body: Any, arguments: Any, place: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _enter(typing: Any, entry: Any, part: Any, parts: Any, arguments: Any) -> Any:
+    """Calls an entry that `_bind` made."""
+
     def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
         kind = context.call_conv.get_function_type(types.none, _ENTRY_TYPES)
         function = b.inttoptr(values[0], kind.as_pointer())

@@ -53,6 +53,8 @@ def register(function: Any, emit: Emitter, result: Any, first: Any = types.Any) 
     """Make `function`, called on a `first` argument in compiled code, expand to `emit`'s code."""
 
     class Typing(AbstractTemplate):  # type: ignore[misc]
+        """Numba's typing rule for `function`."""
+
         key = function
 
         def generic(self, arguments: Any, keywords: Any) -> Any:

@@ -37,7 +37,7 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 
 def _dot_pairs(b: Builder, left: Value, right: Value, sums: Value) -> Value:
-    """VDPBF16PS."""
+    """Adds the products of bfloat16 pairs to float32 `sums`, as VDPBF16PS does."""
     if cpu_has("avx512bf16"):
         pairs = ir.VectorType(_BFloat(), 32)
         operands = sums, b.bitcast(left, pairs), b.bitcast(right, pairs)
@@ -49,7 +49,7 @@ def _dot_pairs(b: Builder, left: Value, right: Value, sums: Value) -> Value:
 
 
 def _dot_bytes(b: Builder, unsigned: Value, signed: Value, sums: Value) -> Value:
-    """VPDPBUSD."""
+    """Adds the products of four bytes to each int32 of `sums`, as VPDPBUSD does."""
     lanes = sums.type.count
     left, right = (b.bitcast(each, ir.VectorType(I8, 4 * lanes)) for each in (unsigned, signed))
     if has_vnni():
@@ -59,7 +59,7 @@ def _dot_bytes(b: Builder, unsigned: Value, signed: Value, sums: Value) -> Value
 
 
 def _dot_bytes_narrowly(b: Builder, unsigned: Value, signed: Value, sums: Value) -> Value:
-    """PMADDUBSW, into the two 16-bit halves of each of `sums`."""
+    """Adds the products of two bytes to each 16-bit half of `sums`, with PMADDUBSW."""
     lanes = sums.type.count
     left, right = (b.bitcast(each, ir.VectorType(I8, 4 * lanes)) for each in (unsigned, signed))
     feature, name = _MULTIPLY_BYTES[lanes]
@@ -74,12 +74,10 @@ def _dot_bytes_narrowly(b: Builder, unsigned: Value, signed: Value, sums: Value)
 
 
 def join_halves(b: Builder, sums: Value) -> Value:
-    """PMADDWD with ones, which LLVM does not find by itself."""
+    """Adds the halves of each of `sums`, by PMADDWD with ones, which LLVM does not find itself."""
     lanes = sums.type.count
-    halves, (feature, name) = (
-        b.bitcast(sums, ir.VectorType(I16, 2 * lanes)),
-        _MULTIPLY_HALVES[lanes],
-    )
+    halves = b.bitcast(sums, ir.VectorType(I16, 2 * lanes))
+    feature, name = _MULTIPLY_HALVES[lanes]
     if cpu_has(feature):
         return call(b, name, sums.type, halves, halves.type(1))
     return _add_runs(b, b.sext(halves, ir.VectorType(I32, 2 * lanes)), 2)

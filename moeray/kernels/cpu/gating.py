@@ -12,7 +12,7 @@ _ONE = np.float32(1)
 
 @helper
 def _rank(merits: Array, best: Array, values: Array) -> None:
-    """Insert each expert into the sorted `best`. It passes only strictly lower ones."""
+    """Fills `best` with the top experts, and `values` with their merits. Ties keep the lower id."""
     for expert in range(len(merits)):
         rank = min(expert, len(best))
         while rank > 0 and merits[expert] > values[rank - 1]:
@@ -25,7 +25,7 @@ def _rank(merits: Array, best: Array, values: Array) -> None:
 
 @helper
 def _rule_out_groups(merits: Array, totals: Array, top_groups: int) -> None:
-    """`totals` is scratch, with an entry for each group."""
+    """Sets the merits outside the best groups to -inf. `totals` [groups] is scratch."""
     size = len(merits) // len(totals)
     for group in range(len(totals)):
         first = second = np.float32(-np.inf)
@@ -43,7 +43,7 @@ def _rule_out_groups(merits: Array, totals: Array, top_groups: int) -> None:
 
 @helper
 def _score(logit: float, top: float, sigmoid: bool) -> np.float32:
-    """For a softmax, before it is divided by the sum."""
+    """An expert's score. A softmax's is not yet divided by the sum."""
     return np.float32(_ONE / (_ONE + math.exp(-logit)) if sigmoid else math.exp(logit - top))
 
 
@@ -62,7 +62,10 @@ def select_experts(
     merits: Array,
     totals: Array,
 ) -> None:
-    """See `Backend.gate`. Scratch: `merits` [threads, experts], `totals` [threads, groups]."""
+    """See `Backend.gate`. An expert's merit is what it is ranked by.
+
+    Scratch: `merits` [threads, experts], `totals` [threads, groups].
+    """
     first, end = split_range(len(logits), part, parts)
     own = merits[part]
     for row in range(first, end):
@@ -74,10 +77,10 @@ def select_experts(
             for logit in logits[row]:
                 total += _score(logit, top, False)
         for expert, logit in enumerate(logits[row]):
-            biased = len(choice_bias)
-            own[expert] = (
-                _score(logit, top, sigmoid) / total + choice_bias[expert] if biased else logit
-            )
+            if len(choice_bias):
+                own[expert] = _score(logit, top, sigmoid) / total + choice_bias[expert]
+            else:
+                own[expert] = logit
         if totals.shape[1] > 1:
             _rule_out_groups(own, totals[part], top_groups)
         values = topk_weights[row]

@@ -1,4 +1,4 @@
-"""Products of groups of rows with packed matrices. A linear layer is a single group."""
+"""The grouped GEMM: each group of rows times its own matrix. A linear layer is one group."""
 
 from typing import Any
 
@@ -32,10 +32,10 @@ def _load_or(values: Array, start: int, usual: float) -> Any:
 
 
 @helper
-def _finish(
+def _epilogue(
     sums: Array, panel: int, scales: Array, bias: Array, activation: Array, out: Array
 ) -> None:
-    """Write a tile's `sums` [rows, PANEL] to the panel's columns of `out` [rows, outputs]."""
+    """Scales a tile's `sums` [rows, PANEL], adds the bias, activates and stores."""
     gated = len(activation) > 1
     columns = GATED_COLUMNS if gated else PANEL
     for lane in range(0, columns, LANES):
@@ -117,6 +117,6 @@ def grouped_gemm(
                     for result in results:  # or storing them would hold up the next tile's stores
                         prefetch_run(result, panel * columns, columns)
                     tile(staged, rows, matrix[:, panel], sums[part], False, upcoming, number, tiles)
-                    _finish(sums[part], panel, factors, offsets, activation, results)
+                    _epilogue(sums[part], panel, factors, offsets, activation, results)
             row += height
             spent += panels * cost

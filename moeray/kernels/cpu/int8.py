@@ -1,13 +1,13 @@
-"""Rotates rows and rounds them to int8: weights as they load, and inputs before each product.
+"""Rotates rows and rounds them to int8: weights as they load, and inputs before each GEMM.
 
 A staged input is made of blocks. Each has a word that starts the tile's sums, to make up for
-WEIGHT_OFFSET; then what 1 stands for, as a float; and then its codes.
+WEIGHT_OFFSET; then its scale, as a float; and then its int8 values.
 
 With VNNI the whole row is one block, in an int8 array. Other CPUs are fastest when they add in 16
-bits, so there a block has NARROW_BLOCK codes, in a uint8 array, and is scaled such that:
+bits, so there a block has NARROW_BLOCK values, in a uint8 array, and is scaled such that:
 
 - Two neighbours add up to 128 at most, so their products with unsigned weights do not saturate.
-- The 16 codes that meet in one sum have a norm of at most _INPUT_NORM. The weights' is at most
+- The 16 values that meet in one sum have a norm of at most _INPUT_NORM. The weights' is at most
   INT8_WEIGHT_NORM, so by Cauchy and Schwarz the sum fits, however it wraps on the way.
 """
 
@@ -63,7 +63,7 @@ WEIGHT_OFFSET = 128  # a panel's bytes are this much too large, because one side
 _INPUT_NORM = 2**15 // INT8_WEIGHT_NORM
 
 
-def _size(b: Builder, vector: Value) -> Value:
+def _abs(b: Builder, vector: Value) -> Value:
     return b.bitcast(b.and_(b.bitcast(vector, WORDS), WORDS(0x7FFFFFFF)), FLOATS)
 
 
@@ -92,36 +92,36 @@ def _rotate(b: Builder, source: ArrayValue, start: Value, target: ArrayValue) ->
     peak = FLOATS(0.0)
     for first, vector in zip(firsts, vectors, strict=True):
         store(b, target, b.add(start, I64(first)), vector)
-        peak = maximum(b, peak, _size(b, vector))
+        peak = maximum(b, peak, _abs(b, vector))
     return peak
 
 
 @helper
 def _rotate_row(source: Array, rotated: Array) -> np.float32:
-    """Returns the step at which its codes just fit, or NaN if it is not finite."""
+    """Rotates a row. Returns the scale at which it just fits int8, or NaN if it is not finite."""
     peak = guard = splat(0.0)
     for start in range(0, len(rotated), INT8_BLOCK):
-        sizes = _rotate(source, start, rotated)
-        peak, guard = maximum(sizes, peak), guard + sizes * 0.0
+        magnitudes = _rotate(source, start, rotated)
+        peak, guard = maximum(magnitudes, peak), guard + magnitudes * 0.0
     return np.float32(max(largest(peak) / INT8_MAX, INT8_MIN_SCALE) + total(guard))
 
 
 @instruction(types.float32)
 def _norm(b: Builder, first: Value, second: Value) -> Value:
-    """Of a narrow block's two sums, the larger."""
+    """The larger norm of the two sets of 16 values that a narrow block adds in 16 bits."""
     squares = _by_sum(b, multiply_add(b, first, first, b.fmul(second, second)))
     return call(b, "llvm.sqrt.f32", F32, maximum(b, *squares))
 
 
 @instruction(VECTOR)
 def _reach(b: Builder, vector: Value) -> Value:
-    """The size of each lane, or of its sum with its neighbour if that is more."""
-    return maximum(b, _size(b, vector), _size(b, b.fadd(vector, swapped(b, vector, 1))))
+    """The magnitude of each lane, or of its sum with its neighbour if that is more."""
+    return maximum(b, _abs(b, vector), _abs(b, b.fadd(vector, swapped(b, vector, 1))))
 
 
 @instruction(VECTOR)
 def _round_into(b: Builder, target: ArrayValue, start: Value, vector: Value) -> Value:
-    """Returns what it stored."""
+    """Rounds `vector` to int8 and stores it at `start`. Returns the rounded values as floats."""
     shifted, kind = b.fadd(vector, FLOATS(ROUNDER)), ir.VectorType(I8, LANES)
     b.store(
         b.trunc(b.bitcast(shifted, WORDS), kind), pointer(b, target.address, start, kind), align=1
@@ -131,7 +131,7 @@ def _round_into(b: Builder, target: ArrayValue, start: Value, vector: Value) -> 
 
 @instruction(types.void)
 def _write_header(b: Builder, row: ArrayValue, start: Value, added: Value, scale: Value) -> None:
-    """`added` has the block's codes, summed lane by lane."""
+    """Writes a block's header. `added` has the block's values, summed lane by lane."""
     totals = _by_sum(b, added)
     low, high = (
         b.mul(call(b, "llvm.fptosi.sat.i32.f32", I32, n), I32(-WEIGHT_OFFSET)) for n in totals
@@ -148,7 +148,7 @@ def _is_narrow(b: Builder, row: ArrayValue) -> Value:
 
 @helper
 def stage_row(source: Array, rotated: Array, staged: Array) -> None:
-    """`rotated` is scratch, of the padded width."""
+    """Rotates and quantises one input row. `rotated` is scratch, of the padded width."""
     row_scale = _rotate_row(source, rotated)
     if not _is_narrow(staged):
         added = splat(0.0)
@@ -161,7 +161,8 @@ def stage_row(source: Array, rotated: Array, staged: Array) -> None:
         first, second = load(rotated, start), load(rotated, start + LANES)
         reach = largest(maximum(_reach(first), _reach(second))) * np.float32(1 / INT8_MAX)
         norm = _norm(first, second) * np.float32(1 / (_INPUT_NORM - INT8_ROUNDING_NORM))
-        scale, place = max(reach, norm, np.float32(INT8_MIN_SCALE)), block * (HEADER + NARROW_BLOCK)
+        scale = max(reach, norm, np.float32(INT8_MIN_SCALE))
+        place = block * (HEADER + NARROW_BLOCK)
         inverse = np.float32(1) / scale
         added = _round_into(staged, place + HEADER, first * inverse)
         added += _round_into(staged, place + HEADER + LANES, second * inverse)

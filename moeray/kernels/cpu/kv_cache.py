@@ -17,7 +17,9 @@ from moeray.model.spec import AttentionSpec
 
 @dataclass(frozen=True)
 class KVCache:
-    """One head's page is a panel. Tokens are its columns in keys, and its lines in values.
+    """One layer's paged keys and values.
+
+    One head's page is a panel. Tokens are its columns in keys, and its lines in values.
 
     Latent attention stores only keys. Its `values` has a page for each thread to turn them into.
     """
@@ -35,12 +37,11 @@ class KVCache:
         key_shape = (-(-attention.head_dim // per_word), PAGE_TOKENS, per_word)
         value_shape = (-(-attention.v_head_dim // PANEL), PAGE_TOKENS // per_word, PANEL, per_word)
         keys = Arena((pages, attention.kv_heads, *key_shape), dtype)
-        values = Arena(
-            (threads if attention.latent else pages, attention.kv_heads, *value_shape), dtype
-        )
-        return cls(
-            attention, keys.array, values.array, (keys,) if attention.latent else (keys, values)
-        )
+        if attention.latent:
+            values = Arena((threads, attention.kv_heads, *value_shape), dtype)
+            return cls(attention, keys.array, values.array, paged=(keys,))
+        values = Arena((pages, attention.kv_heads, *value_shape), dtype)
+        return cls(attention, keys.array, values.array, paged=(keys, values))
 
 
 @helper

@@ -36,7 +36,7 @@ from moeray.quant.small_floats import Code
 class Matrix:
     """One or more packed matrices of the same shape, as `grouped_gemm` takes them."""
 
-    example: Array  # [bands, panels, ...]
+    example: Array  # one of them, for its type and shape: [bands, panels, ...]
     bias: Array  # an example too: [panels * PANEL], or empty
     scales: Array  # the same, for int8
     addresses: Array
@@ -47,7 +47,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Bank:
-    """One layer's experts."""
+    """One layer's packed experts."""
 
     gate_up: Matrix
     down: Matrix
@@ -56,7 +56,10 @@ class Bank:
 
 @dataclass(frozen=True)
 class Layout:
-    """With a gated `activation`, the gate and up matrices each have half of every panel."""
+    """The layout of one packed matrix in memory: its panels, then any bias and int8 scales.
+
+    With a gated `activation`, the gate and up matrices each have half of every panel.
+    """
 
     outputs: int
     inputs: int
@@ -88,7 +91,7 @@ class Layout:
 
     @cached_property
     def _ends(self) -> list[int]:
-        """Of the panels, the bias and the scales."""
+        """The offsets at which the panels, the bias and the scales end."""
         panels, floats = math.prod(self._shape) * self._element.itemsize, 4 * PANEL * self._shape[1]
         bias = floats if self.bias else 0
         scales = floats if self.format.int8_inputs else 0
@@ -99,7 +102,7 @@ class Layout:
         return self._ends[-1]
 
     def matrix(self, memory: Array, addresses: Array) -> Matrix:
-        """`memory` is that of any one of the matrices."""
+        """Describes the matrices at `addresses`. `memory` is that of any one of them."""
         panels, bias, scales, _ = np.split(memory, self._ends)
         numbers = np.array(_numbers(self.activation) if self.activation else [], np.float32)
         example = panels.view(self._element).reshape(self._shape)
@@ -114,7 +117,7 @@ class Layout:
         )
 
     def fill(self, memory: Array, *weights: Weight) -> None:
-        """Padding keeps the zeros that `memory` has."""
+        """Packs one weight, or a gate and an up, into `memory`. Padding keeps the zeros there."""
         matrix = self.matrix(memory, memory[:0])
         for index, weight in enumerate(weights):
             columns = slice(index * self._columns, (index + 1) * self._columns)
@@ -149,7 +152,7 @@ class Layout:
             panels[..., -SCALE_BYTES:].view(np.float32)[..., halves] = own[..., None]
 
     def _by_panel(self, tensor: Tensor) -> Array:
-        """From [outputs, ...] to [panels, columns, ...]."""
+        """Reshapes [outputs, ...] to [panels, columns, ...]."""
         if short := -len(tensor) % self._columns:
             tensor = torch.cat([tensor, tensor.new_zeros(short, *tensor.shape[1:])])
         array: Array = tensor.contiguous().unflatten(0, (-1, self._columns)).numpy()
@@ -180,20 +183,21 @@ def _pack_codes(words: Array, panels: Array, places: Array) -> None:
 
 
 def _numbers(activation: Activation) -> list[float]:
+    """Encodes `activation` for `Matrix.activation`."""
     if activation.gated:
         return [activation.slope, activation.limit, activation.offset]
     return [RELU if activation.kind == "relu" else GELU]
 
 
 def _words(matrix: Tensor, word: type[np.unsignedinteger[Any]]) -> Array:
-    """Its rows' bytes, with zeros to fill the last word."""
+    """Views each row's bytes as words, with zeros to fill the last one."""
     data = matrix.contiguous().view(torch.uint8)
     short = -data.shape[1] % np.dtype(word).itemsize
     return (functional.pad(data, (0, short)) if short else data).numpy().view(word)
 
 
 def pack_matrices(layout: Layout, matrices: Sequence[Sequence[Weight]]) -> Matrix:
-    """Each of `matrices` is one weight, or a gate and an up."""
+    """Packs `matrices` into new memory. Each is one weight, or a gate and an up."""
     memory = zeros((len(matrices), layout.size), np.uint8)
     for own, weights in zip(memory, matrices, strict=True):
         layout.fill(own, *weights)
@@ -201,7 +205,7 @@ def pack_matrices(layout: Layout, matrices: Sequence[Sequence[Weight]]) -> Matri
 
 
 class SlotLayout:
-    """An expert's slot holds its gate and up matrix, then its down matrix."""
+    """The layout of an expert's slot: its gate and up matrix, then its down matrix."""
 
     def __init__(self, experts: ExpertSpec, dtype: torch.dtype) -> None:
         self._count = experts.count

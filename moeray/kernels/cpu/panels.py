@@ -72,11 +72,15 @@ def widen(b: Builder, words: Value, half: int) -> Value:
 
 
 def is_narrow(rows: ArrayValue) -> bool:
+    """Whether `rows` are int8 that is staged for 16-bit sums. See `int8.py`."""
     return rows.element == "uint8"
 
 
 class WordPanel:
-    """A plain panel. In int8 it has unsigned bytes, and the blocks of the staged `rows`."""
+    """The reader of a plain or an int8 panel, which emits the loads of its lines.
+
+    In int8 the panel has unsigned bytes, and the blocks of the staged `rows`.
+    """
 
     column_bytes = 4
 
@@ -106,6 +110,8 @@ class WordPanel:
 
 
 class CodedPanel:
+    """The reader of a panel of small floats, which emits the code that decodes and scales them."""
+
     column_bytes, line_bytes, bands = 2, 2 * PANEL, 1
 
     def __init__(self, b: Builder, array: ArrayValue, code: Code) -> None:
@@ -130,7 +136,7 @@ class CodedPanel:
         return terms
 
     def scales(self, b: Builder, block: Value, column: Value, lanes: int) -> Value:
-        """For the vector that starts at `column`, in the block at address `block`."""
+        """Loads the scales of the vector that starts at `column`, in the block at `block`."""
         start = b.add(block, I64(block_bytes(self._code) - SCALE_BYTES))
         floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
         if self._code.scales == "tile":
@@ -143,7 +149,7 @@ class CodedPanel:
 
 
 def _as_floats(b: Builder, shorts: Value) -> list[Value]:
-    """Two vectors, from bfloat16 or else from float16."""
+    """Widens `shorts` to two vectors of float32, from bfloat16 or else from float16."""
     lanes = shorts.type.count // 2
     if has_fast_subnormals():
         return [widen(b, b.bitcast(shorts, ir.VectorType(I32, lanes)), half) for half in (0, 1)]

@@ -22,7 +22,10 @@ CACHE_LINE = 64
 
 
 class Prefetch:
-    """Covers share `index` of `count` of each band of a panel like `panel`, at `address`."""
+    """An emitter of prefetches for the next panel, which is like `panel` and lies at `address`.
+
+    It covers part `index` of `count` of each band.
+    """
 
     def __init__(
         self, b: Builder, panel: WordPanel | CodedPanel, address: Value, index: Value, count: Value
@@ -33,7 +36,7 @@ class Prefetch:
         self._ahead = cgutils.alloca_once_value(b, start)
 
     def keep_pace(self, size: int) -> None:
-        """With the tile's reading of `size` bytes."""
+        """Prefetches as much as matches the tile's reading of `size` bytes."""
         b, each = self._b, size // len(self._bands)
         stride = b.udiv(b.add(self._count, I64(min(each, CACHE_LINE) - 1)), self._count)
         for _ in range(max(1, each // CACHE_LINE)):
@@ -51,6 +54,6 @@ def prefetch_run(b: Builder, row: ArrayValue, start: Value, count: Value) -> Non
 
 
 def _prefetch(b: Builder, address: Value, offset: Value) -> None:
-    """Into the second cache."""
+    """Prefetches one line into the L2 cache."""
     wanted = pointer(b, address, offset, I8)
     call(b, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))

@@ -27,7 +27,7 @@ def platform_suffix() -> str:
 
 @cache
 def fuses_multiply_add() -> bool:
-    """Found by trying, because LLVM decides by the CPU's name as well as by several features."""
+    """Whether compiled code uses FMA. It tries, as LLVM goes by the CPU's name and features."""
     near_one = np.float32(1 + 2**-12)  # its square needs one bit more than a float has
     return bool(_square_less(near_one, near_one * near_one))
 

@@ -1,4 +1,4 @@
-"""What the CPU's operations are made with: threads, scratch memory, replays and matrix products."""
+"""Runs the CPU's kernels: it has their threads, scratch memory and replays, and stages GEMMs."""
 
 from collections.abc import Hashable
 from functools import lru_cache
@@ -20,21 +20,24 @@ from moeray.kernels.jit import Array
 from moeray.kernels.replays import Replays
 from moeray.quant.int8 import int8_width
 
-_MOST_REPLAYS = 4096  # of about 8 KiB each
+_MAX_REPLAYS = 4096  # of about 8 KiB each
 _ROWS_PER_THREAD = 16  # with fewer, waking a thread for a light kernel costs more than it saves
 _STAGING_COST = 4  # of a row, against that of a light kernel
 
 
 class Runner:
+    """The threads, scratch buffers and replays of one CPU back end."""
+
     def __init__(self, threads: int, vnni: bool) -> None:
         self.threads = threads
         self.calls = Calls()
-        self.replays = Replays(self.calls.capture, _MOST_REPLAYS)
+        self.replays = Replays(self.calls.capture, _MAX_REPLAYS)
         self._vnni = vnni
         self._sums = zeros((threads, TILE_ROWS, PANEL), np.float32)
         self._buffers: dict[object, Array] = {}
 
     def threads_for(self, rows: int) -> int:
+        """How many threads a light kernel should use for `rows`."""
         return min(self.threads, 1 + rows // _ROWS_PER_THREAD)
 
     def scratch(self, name: Hashable, rows: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -82,10 +85,12 @@ def padded(width: int, multiple: int = LANES) -> int:
 
 @lru_cache(maxsize=64)
 def one_group(rows: int) -> Groups:
+    """The groups of a linear layer: all rows, in order, go to matrix 0."""
     return Groups(np.array([[0, rows]], np.int32), np.arange(rows, dtype=np.int32))
 
 
 @lru_cache(maxsize=64)
 def by_head(rows: int, heads: int) -> Groups:
+    """The groups that send each head's part of every row to that head's matrix."""
     sizes = np.array([[head, rows] for head in range(heads)], np.int32)
     return Groups(sizes, np.arange(rows * heads, dtype=np.int32).reshape(rows, heads).T.ravel())

@@ -18,12 +18,14 @@ def has_vnni() -> bool:
 
 
 def has_fast_subnormals() -> bool:
-    """AMD's CPUs, which alone have SSE4a, multiply them at full speed. Intel's stall on each."""
+    """Whether subnormals multiply at full speed, as on AMD's CPUs, which alone have SSE4a."""
     return cpu_has("sse4a")
 
 
 @dataclass(frozen=True)
 class Registers:
+    """A CPU's vector registers: how many float32 each holds, and how many there are."""
+
     lanes: int
     count: int
 

@@ -1,4 +1,4 @@
-"""The matrix tile under every product: linear layers, experts and attention.
+"""The matrix tile under every GEMM: linear layers, experts and attention.
 
 A tile multiplies up to TILE_ROWS rows by one panel. The operands' types choose the arithmetic:
 
@@ -60,7 +60,7 @@ def _strip(registers: Registers, height: int) -> int:
 
 
 class _Tile:
-    """Emits the code for one height. It takes the panel a strip of columns at a time."""
+    """The emitter of a tile of one height. It takes the panel a strip of columns at a time."""
 
     def __init__(
         self, b: Builder, rows: list[Value], x: ArrayValue, array: ArrayValue, out: ArrayValue
@@ -149,7 +149,7 @@ class _Tile:
                 self._add_line(start, line, first_line)
 
     def _keep_pace(self, size: int) -> None:
-        """A low tile reads several bands at once, and then the CPU's own prefetching is faster."""
+        """Prefetches, except in a low tile: that reads several bands, and the CPU does better."""
         if self._panel.bands == 1 or len(self._rows) > _LOW_TILE:
             self._prefetch.keep_pace(size)
 

@@ -36,12 +36,16 @@ FLOATS, WORDS, HALVES = (ir.VectorType(kind, LANES) for kind in (F32, I32, I16))
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
+    """Numba's type for LANES floats."""
+
     def __init__(self) -> None:
         super().__init__("Vector")
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    """Numba's data model for that type, which is an LLVM vector."""
+
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, FLOATS)
 
@@ -51,7 +55,7 @@ VECTOR = _VectorType()
 
 @instruction(VECTOR)
 def splat(b: Builder, value: Value) -> Value:
-    """A float in every lane."""
+    """Puts a float in every lane."""
     return value if value.type == FLOATS else broadcast(b, value, LANES)
 
 
@@ -137,7 +141,7 @@ def maximum(b: Builder, left: Value, right: Value) -> Value:
 
 @instruction(VECTOR)
 def at_most(b: Builder, vector: Value, limit: Value) -> Value:
-    """NaN stays NaN."""
+    """Clamps each lane to `limit`. NaN stays NaN."""
     return b.select(b.fcmp_ordered(">", vector, splat(b, limit)), splat(b, limit), vector)
 
 
@@ -154,11 +158,13 @@ def _fold(b: Builder, vector: Value, merge: Emitter) -> Value:
 
 @instruction(types.float32)
 def total(b: Builder, vector: Value) -> Value:
+    """The sum of the lanes, in a fixed order."""
     return _fold(b, vector, _arithmetic("fadd"))
 
 
 @instruction(types.float32)
 def largest(b: Builder, vector: Value) -> Value:
+    """The largest lane."""
     return _fold(b, vector, maximum)
 
 

@@ -37,7 +37,7 @@ from moeray.quant.int8 import INT8_BLOCK, INT8_SIGNS, int8_width
 
 @dataclass(frozen=True)
 class Target:
-    """What the kernels are launched on."""
+    """The GPU, or the interpreter, that kernels are launched on."""
 
     name: str
     device: Device
@@ -55,7 +55,7 @@ class Target:
 
 
 class TritonBackend:
-    """Implements `Backend`. Only `to_host` and `experts` wait for the device."""
+    """The tuned `Backend` for GPUs. Only `to_host` and `run_experts` wait for the device."""
 
     def __init__(
         self,
@@ -112,7 +112,10 @@ class TritonBackend:
         return Bank.gather(PlainSlots(experts, self.dtype), slots, self.device)
 
     def run_captured(self, key: Hashable, work: Work) -> None:
-        self._graphs.run(key, work) if self._graphs else work()
+        if self._graphs:
+            self._graphs.run(key, work)
+        else:
+            work()
 
     def clear_captures(self) -> None:
         if self._graphs:
@@ -207,10 +210,8 @@ class TritonBackend:
     def _quantised(self, x: Tensor) -> tuple[Tensor, Tensor]:
         rows, width = x.shape
         qx = self._scratch("qx", torch.int8, rows, int8_width(width))
-        x_scales, blocks = (
-            self._scratch("x_scales", torch.float32, rows),
-            next_power_of_2(cdiv(width, INT8_BLOCK)),
-        )
+        x_scales = self._scratch("x_scales", torch.float32, rows)
+        blocks = next_power_of_2(cdiv(width, INT8_BLOCK))
         self._launch(
             quantise_rows,
             (rows,),
@@ -239,12 +240,15 @@ class TritonBackend:
         sizes: Tensor | None = None,
         tokens: Tensor | None = None,
     ) -> None:
-        rows, groups = len(out), 1 if sizes is None else len(sizes)
+        rows = len(out)
+        groups = 1 if sizes is None else len(sizes)
         height, activation = height_for(rows, groups), matrix.activation or Activation()
-        x, x_scales = self._quantised(x) if matrix.format.int8_inputs else (x, None)
-        inputs = matrix.inputs if x_scales is None else x.shape[1]
-        shape = height, inputs, matrix.activation and activation.kind, matrix.format
-        tile = gemm_tile(*shape, self.dtype, self._shared_bytes)
+        inputs, x_scales = matrix.inputs, None
+        if matrix.format.int8_inputs:
+            x, x_scales = self._quantised(x)
+            inputs = x.shape[1]
+        kind = activation.kind if matrix.activation else None
+        tile = gemm_tile(height, inputs, kind, matrix.format, self.dtype, self._shared_bytes)
         most_tiles = min(cdiv(rows, tile["HEIGHT"]) + groups - 1, rows)
         self._launch(
             grouped_gemm,

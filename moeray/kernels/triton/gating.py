@@ -1,4 +1,4 @@
-"""The gate's product and its choice of experts, in one launch."""
+"""The gate's GEMM and its choice of experts, in one launch."""
 
 import triton
 import triton.language as tl
@@ -59,7 +59,7 @@ def gate(
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
 ) -> None:
-    """See `Backend.gate`. Programs share a block of rows' experts, and the last to finish chooses.
+    """See `Backend.gate`. Programs split a block of rows by expert, and the last one chooses.
 
     `logits` [rows, COUNT] is scratch. `arrivals` has a zero for each block of rows, and keeps it.
     """

@@ -1,4 +1,4 @@
-"""The one matrix product: linear layers, heads, and experts with their gather and activation.
+"""The one GEMM: for linear layers, heads, and experts with their gather and activation.
 
 Weights are the left operand, so the number of rows changes only the width of the tensor cores'
 instruction and never its kind. Each output is one chain of additions along the inputs.
@@ -15,7 +15,7 @@ _ALIGNMENT = tl.constexpr(ALIGNMENT)
 
 @triton.jit
 def _moved(pointer: tl.tensor, distance: tl.tensor) -> tl.tensor:
-    """Distances count in ALIGNMENT bytes, so that the compiler knows that it can load vectors."""
+    """Advances `pointer` by `distance` ALIGNMENTs, so the compiler knows it can load vectors."""
     return pointer + distance * (8 * _ALIGNMENT // pointer.dtype.element_ty.primitive_bitwidth)
 
 

@@ -29,7 +29,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
 
 @triton.jit
 def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """To the nearest, ties to even."""
+    """Converts `x` to `dtype`, rounding to the nearest with ties to even."""
     if _INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
@@ -41,6 +41,7 @@ def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def put(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """Stores `x`, rounded to the pointers' type."""
     tl.store(pointers, rounded(x, pointers.dtype.element_ty), mask)
 
 

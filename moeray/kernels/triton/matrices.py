@@ -16,7 +16,7 @@ from moeray.quant.formats import PLAIN, Format, Weight
 
 @dataclass(frozen=True)
 class Matrix:
-    """One matrix, one for each head, or one for each expert."""
+    """Packed weights as `grouped_gemm` takes them: one matrix, or one for each head or expert."""
 
     values: Tensor
     outputs: int
@@ -32,11 +32,11 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Bank:
-    """One layer's experts."""
+    """One layer's packed experts."""
 
     gate_up: Matrix
     down: Matrix
-    slots: Mapping[int, Tensor]  # keeps the distances true
+    slots: Mapping[int, Tensor]  # keeps the memory at those distances alive
 
     @classmethod
     def gather(cls, layout: PlainSlots, slots: Mapping[int, Tensor], device: Device) -> "Bank":
@@ -66,7 +66,7 @@ class Bank:
 def pack_matrix(
     weights: list[Weight], activation: Activation | None, device: Device, dtype: torch.dtype
 ) -> Matrix:
-    """One weight, or a gate and an up, each of whose parts lies as far from its twin."""
+    """Packs one weight, or a gate and an up, whose parts then all lie the same distance apart."""
     (outputs, inputs), first = weights[0].values.shape, weights[0]
     layout = Projection(outputs, inputs, dtype, first.format, first.bias is not None)
     memory = device.empty(len(weights), layout.size, dtype=torch.uint8)
@@ -77,16 +77,16 @@ def pack_matrix(
         stored.values,
         outputs,
         inputs,
-        stored.bias,
-        stored.scales,
-        first.format,
-        1,
-        activation,
-        distance,
+        bias=stored.bias,
+        scales=stored.scales,
+        format=first.format,
+        activation=activation,
+        up_distance=distance,
     )
 
 
 def _distance(first: Tensor, second: Tensor) -> int:
+    """How far `second` lies after `first`, in units of ALIGNMENT bytes."""
     distance, rest = divmod(second.data_ptr() - first.data_ptr(), ALIGNMENT)
     assert rest == 0
     return distance
@@ -94,6 +94,8 @@ def _distance(first: Tensor, second: Tensor) -> int:
 
 @dataclass(frozen=True)
 class Gate:
+    """A gate's weights on the device, with the constants of its kernel."""
+
     weight: Tensor
     bias: Tensor | None
     scale: float
@@ -115,7 +117,7 @@ class Gate:
 
 
 class KVCache:
-    """Keys and values, each [pages, kv_heads, PAGE_TOKENS, its width]."""
+    """One layer's keys and values, each [pages, kv_heads, PAGE_TOKENS, its width]."""
 
     def __init__(self, spec: AttentionSpec, pages: int, device: Device, dtype: torch.dtype) -> None:
         shape = pages, spec.kv_heads, PAGE_TOKENS

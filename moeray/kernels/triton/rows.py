@@ -1,4 +1,4 @@
-"""Kernels without a matrix product: the norms, grouping by expert and the weighted combine."""
+"""Kernels without a GEMM: the norms, grouping by expert and the weighted combine."""
 
 import triton
 import triton.language as tl

@@ -18,11 +18,12 @@ _RESERVED_BYTES = 4096  # of shared memory, for reductions and scales
 
 
 def next_power_of_2(size: int, least: int = 1) -> int:
-    """The next power of two. Triton's own helpers are too slow for every launch."""
+    """Like Triton's own helper, which is too slow to call for every launch."""
     return max(1 << (size - 1).bit_length(), least)
 
 
 def cdiv(total: int, size: int) -> int:
+    """Ceiling division."""
     return -(-total // size)
 
 
@@ -41,7 +42,10 @@ def gemm_tile(
     dtype: torch.dtype,
     shared_bytes: int,
 ) -> Constants:
-    """The depth depends on the type alone, so that no choice here changes an order of addition."""
+    """Chooses the constants of `grouped_gemm`.
+
+    The depth depends on the type alone, so that no choice here changes an order of addition.
+    """
     code, gated = format.code, activation == "swiglu"
     needs_registers = format.int8_inputs or (code and shared_bytes < _HOPPER_BYTES)
     if gated and needs_registers:  # the tallest tile would spill
@@ -52,7 +56,8 @@ def gemm_tile(
     width = 128 if roomy else 64
     weight_bytes = code.bits / 8 if code else dtype.itemsize
     rows_bytes = height * (4 if height == HEIGHTS[0] else dtype.itemsize)
-    stage = depth * ((1 + gated) * width * weight_bytes + rows_bytes)
+    matrices = 2 if gated else 1
+    stage = depth * (matrices * width * weight_bytes + rows_bytes)
     stages = (shared_bytes - _RESERVED_BYTES) // stage
     return {
         "OPERAND": getattr(tl, str(dtype).removeprefix("torch.")),
@@ -101,9 +106,14 @@ def rope_tile(spec: AttentionSpec) -> Constants:
 
 
 def attention_tile(spec: AttentionSpec, dtype: torch.dtype) -> Constants:
-    back = spec.v_head_dim if spec.latent else 1 << spec.head_dim.bit_length() - 1
+    back = spec.v_head_dim if spec.latent else 1 << (spec.head_dim.bit_length() - 1)
     row_bytes = max(spec.head_dim, spec.v_head_dim) * dtype.itemsize
-    queries, span = (64, 64) if row_bytes <= 256 else (64, 32) if row_bytes <= 512 else (16, 16)
+    if row_bytes <= 256:
+        queries, span = 64, 64
+    elif row_bytes <= 512:
+        queries, span = 64, 32
+    else:
+        queries, span = 16, 16
     return _head_shapes(spec) | {
         "FRONT": spec.head_dim - back,
         "FRONT_BLOCK": next_power_of_2(spec.head_dim - back, 16),
