@@ -95,8 +95,8 @@ def profile(core, metrics, prose, spent):
 
 async def run(plan, settings, prose):
     from benchmarks.ceilings import describe_ceilings
+    from expert_actors.lifetime import PoolOwner
     from expert_actors.pinning import open_checkpoint
-    from expert_actors.pool.lifetime import PoolOwner
     from moeray.kernels.choose import cpu_backend
     from moeray.kernels.replays import Replays
     from moeray.machine import usable_cores

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from expert_actors.background import run_at_low_priority
+from expert_actors.nodes import release_devices
 from expert_actors.pinning import keeping_on_this_node, open_checkpoint, pool_has_ended
-from expert_actors.pool.state import PoolState
 from expert_actors.progress import Progress
 from expert_actors.table import ActorInfo, Heartbeat
 from moeray.checkpoint.served_model import ServedModel
@@ -157,6 +157,6 @@ def _end_with_supervisor(namespace: str) -> None:
     while not pool_has_ended(namespace):
         time.sleep(_ORPHAN_CHECK_SECONDS)
     try:
-        PoolState.withdraw_request(namespace)
+        release_devices(namespace)
     finally:
         os._exit(0)

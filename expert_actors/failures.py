@@ -1,21 +1,28 @@
-"""Turns what Ray reports about another process into an error for the user."""
+"""Translates Ray's errors, for the supervisor and for the user."""
 
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
+from expert_actors.pool.errors import (
+    ActorLost,
+    ActorOutOfMemory,
+    ActorRaised,
+    ClusterError,
+    user_error,
+)
 from moeray.errors import MoerayError
 
 
+def cluster_error(error: RayError) -> ClusterError:
+    if isinstance(error, RayTaskError):
+        cause = error.cause
+        return ActorRaised(ClusterError(cause) if isinstance(cause, RayError) else cause)
+    if isinstance(error, OutOfMemoryError):
+        return ActorOutOfMemory(error)
+    if isinstance(error, RayActorError):
+        return ActorLost(error)
+    return ClusterError(error)
+
+
 def explain(error: BaseException) -> MoerayError:
-    cause = _cause(error)
-    if isinstance(cause, MoerayError):
-        return cause
-    return MoerayError(f"The pool failed with {type(cause).__name__}: {cause}".partition("\n")[0])
-
-
-def is_foreseen(error: BaseException) -> bool:
-    """Whether it comes from the machine, the cluster or the user. Otherwise it is a bug."""
-    return isinstance(_cause(error), MoerayError | RayError | OSError | MemoryError)
-
-
-def _cause(error: BaseException) -> BaseException:
-    return error.cause if isinstance(error, RayTaskError) else error
+    """Any error, Ray's included, as the user should see it."""
+    return user_error(cluster_error(error) if isinstance(error, RayError) else error)

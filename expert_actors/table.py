@@ -76,7 +76,7 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class PoolFacts:
-    """protos/moeray/v1/admin.proto describes the fields."""
+    """The pool's size and counters. protos/moeray/v1/admin.proto describes the fields."""
 
     wanted_actors: int
     survives_actor_loss: bool
@@ -88,8 +88,10 @@ class PoolFacts:
 
 @dataclass(frozen=True)
 class PoolTable:
+    """What the supervisor publishes to routers: the actors, and the experts that each can run."""
+
     version: int
     actors: tuple[ActorInfo, ...]
     placement: Placement  # what each actor can run now
     facts: PoolFacts
-    problem: str | None = None  # why the experts that have no holder cannot be brought back
+    problem: str | None = None  # why the experts that no actor has cannot be brought back

@@ -5,15 +5,11 @@ import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from ray.exceptions import RayError
-
-from expert_actors.nodes import ask_for_devices
-from expert_actors.ray_internals import autoscaler_status
+from expert_actors.pool.cluster import Cluster
+from expert_actors.pool.errors import ClusterError
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 2.0
-_STATUS_TIMEOUT_SECONDS = 10
 _ASK_AGAIN_SECONDS = 300.0  # the cluster's limits may have changed
 
 Ask = Callable[[int, int], Awaitable[bool]]  # for GPUs and cores; says whether they are allowed
@@ -22,7 +18,8 @@ Ask = Callable[[int, int], Awaitable[bool]]  # for GPUs and cores; says whether 
 class DeviceRequest:
     """The pool's standing request, which a task of its own keeps within the cluster's limits."""
 
-    def __init__(self) -> None:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
         self._wanted: tuple[int, int] | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -30,11 +27,13 @@ class DeviceRequest:
         if (gpus, cores) != self._wanted:
             self._stop_asking()
             self._wanted = gpus, cores
-            self._task = asyncio.create_task(_keep_asking(gpus, cores))
+            self._task = asyncio.create_task(
+                _keep_asking(self._cluster.request_devices, gpus, cores)
+            )
 
     def withdraw(self) -> None:
         self._stop_asking()
-        ask_for_devices()
+        self._cluster.withdraw_device_request()
 
     def _stop_asking(self) -> None:
         if self._task:
@@ -43,7 +42,7 @@ class DeviceRequest:
 
 
 async def ask_for_most(ask: Ask, gpus: int, cores: int) -> tuple[int, int]:
-    """Leave the largest request standing that is allowed, and return it.
+    """Leaves the largest request standing that is allowed, and returns it.
 
     Version 2 of the autoscaler adds no node at all for a request beyond `max_workers`. It tells
     nobody its limits, only whether a request fits them, so this bisects.
@@ -66,28 +65,16 @@ async def _largest(is_allowed: Callable[[int], Awaitable[bool]], most: int) -> i
     return least
 
 
-async def _keep_asking(gpus: int, cores: int) -> None:
+async def _keep_asking(ask: Ask, gpus: int, cores: int) -> None:
     known = gpus, cores
     while True:
         try:
-            allowed = await ask_for_most(ask_ray, gpus, cores)
-        except RayError as error:
-            logger.warning("Ray's autoscaler cannot be asked: %s", type(error).__name__)
+            allowed = await ask_for_most(ask, gpus, cores)
+        except ClusterError as error:
+            logger.warning("Ray's autoscaler cannot be asked: %s", type(error.cause).__name__)
         else:
             if allowed not in (known, (gpus, cores)):
                 text = "The cluster's limits allow %d GPUs and %d cores, of %d and %d asked for."
                 logger.warning(text, *allowed, gpus, cores)
             known = allowed
         await asyncio.sleep(_ASK_AGAIN_SECONDS)
-
-
-async def ask_ray(gpus: int, cores: int) -> bool:
-    """Only version 2 gives a verdict. Under version 1, which grants what it can, or with no
-    autoscaler, the request stands and this waits on."""
-    ask_for_devices(gpus, cores)
-    asked = await asyncio.to_thread(autoscaler_status, _STATUS_TIMEOUT_SECONDS)
-    while True:
-        await asyncio.sleep(_POLL_SECONDS)
-        status = await asyncio.to_thread(autoscaler_status, _STATUS_TIMEOUT_SECONDS)
-        if status.seen_version > asked.cluster_version:
-            return status.is_feasible

@@ -5,13 +5,6 @@ from collections.abc import Coroutine, Iterable
 from typing import Any
 
 
-def as_future(reference: Any) -> asyncio.Future[Any]:
-    """The outcome of a Ray call. If it fails when nobody waits any more, asyncio logs nothing."""
-    future = asyncio.wrap_future(reference.future())
-    future.add_done_callback(lambda done: done.cancelled() or done.exception())
-    return future
-
-
 async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
     """Like `asyncio.gather`, but the first failure cancels the rest."""
     try:

@@ -4,10 +4,11 @@ import asyncio
 import secrets
 
 import numpy as np
-from ray.exceptions import ActorUnavailableError, RayTaskError
 
-from expert_actors.pool.actor_manager import HEARTBEAT_SECONDS, Actor, ActorManager
-from expert_actors.pool.futures import as_future
+from expert_actors.pool.actor_manager import ActorManager
+from expert_actors.pool.errors import ActorLost, ActorRaised
+from expert_actors.pool.heartbeat import HEARTBEAT_SECONDS
+from expert_actors.pool.managed_actor import ManagedActor
 from expert_actors.pool.state import PoolState
 from moeray.errors import MoerayError
 from moeray.experts.address import ExpertMask
@@ -16,6 +17,8 @@ _MIN_STALL_TIMEOUT_SECONDS = 15.0  # a GPU's actor may first wait for memory
 
 
 class Loader:
+    """Loads experts into stores. A load times out when it stalls, never on its total time."""
+
     def __init__(self, state: PoolState, manager: ActorManager, failover_timeout: float) -> None:
         self.failing: set[str] = set()  # stores whose last load failed
         self._state = state
@@ -23,45 +26,52 @@ class Loader:
         self._stall_timeout = max(failover_timeout, _MIN_STALL_TIMEOUT_SECONDS)
 
     async def load(self, store: str, experts: ExpertMask, urgent: bool) -> None:
-        """The store's actors share the reading. If this fails or is cancelled, they all stop."""
-        if not (answering := self._manager.answering(store)):
-            raise ActorUnavailableError("No actor of the store answers.", None)
+        """Splits the reading among the store's actors. If it fails or is cancelled, all stop."""
+        answering = self._manager.answering(store)
+        if not answering:
+            raise ActorLost(MoerayError("No actor of the store answers."))
         actors = [actor for actor in answering if not self._hangs(actor)] or answering
         runs = np.array_split(np.flatnonzero(experts), len(actors))
         version, load_id = self._state.version + 1, secrets.token_hex(8)
-        loads: dict[asyncio.Future[None], Actor] = {}
+        loads: dict[asyncio.Future[None], ManagedActor] = {}
         try:
             for actor, run in zip(actors, runs, strict=True):
                 if len(run):
-                    part = np.isin(np.arange(experts.size), run).reshape(experts.shape)
+                    part = np.zeros_like(experts)
+                    part.flat[run] = True
                     if not actor.is_loading:
-                        actor.stall = 0.0
-                    actor.load = as_future(actor.handle.load.remote(part, version, urgent, load_id))
+                        actor.stalled_seconds = 0.0
+                    actor.load = actor.client.load(part, version, urgent, load_id)
                     loads[actor.load] = actor
             await self._wait(loads, urgent)
             self.failing.discard(store)
-        except (RayTaskError, MoerayError):
+        except (ActorRaised, MoerayError):
             self.failing.add(store)
             raise
         finally:
             for load, actor in loads.items():
                 if not load.done():
-                    actor.handle.abandon.remote(load_id)
+                    actor.client.abandon(load_id)
 
-    async def _wait(self, loads: dict[asyncio.Future[None], Actor], urgent: bool) -> None:
-        pending = set(loads)
+    async def _wait(self, loads: dict[asyncio.Future[None], ManagedActor], urgent: bool) -> None:
+        pending = list(loads)
         while pending:
-            done, pending = await asyncio.wait(
+            await asyncio.wait(
                 pending, timeout=HEARTBEAT_SECONDS, return_when=asyncio.FIRST_EXCEPTION
             )
-            for load in done:
-                load.result()
-            for actor in filter(self._hangs, (loads[load] for load in pending)):
-                reason = f"read no expert for {self._stall_timeout:g} s"
-                if urgent:  # otherwise it is worth more for the experts that it still serves
-                    self._manager.kill(actor.id, f"it {reason}")
-                raise MoerayError(f"Actor {actor.id} {reason}.")
+            for load in pending:
+                if load.done():
+                    load.result()
+            pending = [load for load in pending if not load.done()]
+            for actor in (loads[load] for load in pending):
+                if self._hangs(actor):
+                    fault = f"read no expert for {self._stall_timeout:g} s"
+                    if urgent:  # otherwise it is worth more for the experts that it still serves
+                        self._manager.kill(actor.id, f"it {fault}")
+                    raise MoerayError(f"Actor {actor.id} {fault}.")
 
-    def _hangs(self, actor: Actor) -> bool:
-        """Not in the first load, which finds memory for all experts before it reads one."""
-        return bool(self._state.version) and actor.is_loading and actor.stall >= self._stall_timeout
+    def _hangs(self, actor: ManagedActor) -> bool:
+        """The first load never counts: it finds memory for all experts before it reads one."""
+        if not self._state.has_served:
+            return False
+        return actor.is_loading and actor.stalled_seconds >= self._stall_timeout

@@ -1,6 +1,6 @@
 """Changes what the actors hold while they serve: load, then publish, and only then drop.
 
-Any step may be cancelled, or fail. The table that was last published then still serves.
+Any of these may be cancelled, or fail. The table that was last published then still serves.
 """
 
 import asyncio
@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
-import ray
-from ray.exceptions import RayError
 
-from expert_actors.pool.actor_manager import Actor, ActorManager
+from expert_actors.pool.actor_manager import ActorManager
 from expert_actors.pool.capacity import Capacity
+from expert_actors.pool.cluster import Cluster
+from expert_actors.pool.errors import ClusterError
 from expert_actors.pool.futures import gather_or_cancel
 from expert_actors.pool.loader import Loader
+from expert_actors.pool.managed_actor import ManagedActor
 from expert_actors.pool.publisher import TablePublisher
 from expert_actors.pool.state import PoolState
 from expert_actors.table import PoolFacts, PoolTable
@@ -22,145 +23,177 @@ from moeray.experts.address import ExpertMask
 from moeray.machine import GIB
 
 _WAVE_LAYERS = 4  # a store has both its old and its new experts for this many layers at a time
-_REPAIR_WAVE_BYTES = 2 * GIB  # for a store; about the most that a setback makes it read twice
+_REPAIR_WAVE_BYTES = 2 * GIB  # for a store; about the most that an interruption makes it read twice
 _RETIRE_SECONDS = 2.0
 _LAST_HOP_SECONDS = 0.05  # for a hop that a router sent just before it took the new table
 
 
 class Mover:
-    def __init__(self, state: PoolState, manager: ActorManager, capacity: Capacity) -> None:
-        self.publisher = TablePublisher()
-        self.problem: str | None = None
+    """Moves experts between stores in waves of a few layers, and builds the routers' table.
+
+    A store's *contents* are the experts that it is known to have loaded. An actor *holds* the
+    experts that it accepts hops for. An expert's memory is freed only when no actor holds it.
+    """
+
+    def __init__(
+        self,
+        state: PoolState,
+        manager: ActorManager,
+        capacity: Capacity,
+        publisher: TablePublisher,
+        cluster: Cluster,
+    ) -> None:
+        self.problem: str | None = None  # why the missing experts cannot be brought back
         self.loader = Loader(state, manager, capacity.settings.failover_timeout)
+        self.nothing: ExpertMask = np.zeros(capacity.model.spec.grid, np.bool_)
         self._state = state
         self._manager = manager
         self._capacity = capacity
-        self.nothing: ExpertMask = np.zeros(capacity.model.spec.grid, np.bool_)
-        # What each actor is known to serve, and on how many threads.
-        self._serving = {n: (self.contents(info.store), 0) for n, info in state.actors.items()}
+        self._publisher = publisher
+        self._cluster = cluster
+        # What each actor is known to hold, and on how many threads.
+        self._held = {info.id: (self.contents(info.store), 0) for info in state.actors.values()}
         self._unfreed = set(state.contents)  # stores that may have more than their contents
-        self._published: object = None
+        self._published: object = None  # a summary of the last table
 
     def contents(self, store: str) -> ExpertMask:
         return self._state.contents.get(store, self.nothing)
 
     def missing(self) -> ExpertMask:
         """The experts that no actor which answers has."""
-        present = [self.contents(info.store) for info in self._manager.infos("ready", "draining")]
-        return np.asarray(~np.any([self.nothing, *present], axis=0))
+        present = self.nothing
+        for actor in self._manager.answering():
+            present = present | self.contents(actor.store)
+        return ~present
 
     async def move(self, target: Mapping[str, ExpertMask], urgent: bool) -> None:
-        """Bring each store in `target` to those contents. What each wave loads is kept."""
+        """Brings each store in `target` to those contents. What each wave loads is kept."""
         changes = [self.nothing, *(experts != self.contents(s) for s, experts in target.items())]
         layers = np.flatnonzero(np.any(changes, axis=(0, 2)))
         size = self._urgent_wave_layers(changes) if urgent else _WAVE_LAYERS
         for start in range(0, len(layers), size):
-            wave = np.isin(np.arange(len(self.nothing)), layers[start : start + size])[:, None]
-            after_wave = {
-                s: np.where(wave, experts, self.contents(s)) for s, experts in target.items()
-            }
-            changed = {
-                s for s, experts in after_wave.items() if (experts != self.contents(s)).any()
-            }
-            self._unfreed |= changed
-            added = {store: after_wave[store] & ~self.contents(store) for store in changed}
-            await gather_or_cancel(
-                self.loader.load(s, experts, urgent) for s, experts in added.items()
-            )
-            if self._state.version:
-                self._state.moves += sum(int(experts.sum()) for experts in added.values())
-            self._state.contents |= after_wave
-            self.problem = None
-            await self.publish()
-            await self.free_unused()
+            wave, changed = layers[start : start + size], {}
+            for store, experts in target.items():
+                contents = self.contents(store).copy()
+                if (contents[wave] != experts[wave]).any():
+                    contents[wave] = experts[wave]
+                    changed[store] = contents
+            await self._move_wave(changed, urgent)
 
     async def publish(self) -> None:
-        """Have the actors serve what their stores have gained, and tell the routers what is new."""
-        stores = {info.store for info in self._state.actors.values()}
-        self._state.contents = {s: c for s, c in self._state.contents.items() if s in stores}
-        self._serving = {
-            n: serving for n, serving in self._serving.items() if n in self._manager.actors
-        }
-        self._state.repair.note_missing(int(self.missing().sum()))
-        free = [actor for actor in self._manager.answering() if not actor.is_loading]
-        await gather_or_cancel(self._send_hold(actor, widen=True) for actor in free)
-
-        actors, infos = self._manager.for_table(), self._manager.infos("ready")
-        served = [self._served(self._manager.actors[actor.id]) for actor in actors]
-        placement = np.array(served, np.bool_).reshape(-1, *self.nothing.shape)
-        if placement.any(axis=0).all():
-            self.problem = None
+        """Has the actors hold what their stores have gained, and tells the routers what is new."""
         state = self._state
-        counts = state.moves, state.rebalances, state.restarts
-        summary = [(m.id, m.state) for m in actors], placement.tobytes(), counts, self.problem
-        if (summary, state.wanted_actors) != self._published:
-            self._published = summary, state.wanted_actors
-            state.version += 1
-            state.save()
-            facts = PoolFacts(
-                state.wanted_actors,
-                self._capacity.survives_actor_loss(infos),
-                self._capacity.survives_node_loss(infos),
-                *counts,
-            )
-            self.publisher.publish(PoolTable(state.version, actors, placement, facts, self.problem))
+        stores = {info.store for info in state.actors.values()}
+        state.contents = {s: experts for s, experts in state.contents.items() if s in stores}
+        self._held = {n: held for n, held in self._held.items() if n in self._manager.actors}
+        state.repair.note_missing(int(self.missing().sum()))
+        idle = [actor for actor in self._manager.answering() if not actor.is_loading]
+        await gather_or_cancel(self._hold_more(actor) for actor in idle)
+        self._publish_if_changed()
 
     async def free_unused(self) -> None:
-        """Free what stores no longer need. All of a store's actors must first have let go of it."""
-        for store in self._unfreed - {info.store for info in self._manager.infos("late")}:
+        """Frees what stores no longer need, once all their actors have stopped holding it."""
+        late = {actor.store for actor in self._manager.in_state("late")}
+        for store in sorted(self._unfreed - late):
             actors = self._manager.answering(store)
             if any(actor.is_loading for actor in actors):
                 continue  # an abandoned load has yet to stop, and it may hang
             if actors:
                 await self._wait_for_routers()
-                await gather_or_cancel(self._send_hold(actor, widen=False) for actor in actors)
+                await gather_or_cancel(self._hold(actor, self.contents(store)) for actor in actors)
                 self._state.version += 1  # past that of any load that was given up
-                self._state.save()
-                await actors[0].handle.keep_only.remote(self.contents(store), self._state.version)
+                self._state.save(self._cluster)
+                await actors[0].client.keep_only(self.contents(store), self._state.version)
             self._unfreed.discard(store)
 
-    async def retire(self, actors: list[Actor]) -> None:
-        """End actors whose experts others have."""
+    async def retire(self, actors: list[ManagedActor]) -> None:
+        """Ends actors whose experts others have."""
         for actor in actors:
             self._manager.remove(actor)
         try:
             await self.publish()
             await self._wait_for_routers()
-            # `hold` returns after the hop in flight. Nobody takes these actors' pulse any more.
-            with suppress(TimeoutError, RayError):
+            # `hold` returns after the hop in flight. It needs a timeout, as no heartbeats are left.
+            with suppress(TimeoutError, ClusterError):
                 async with asyncio.timeout(_RETIRE_SECONDS):
-                    await asyncio.gather(*(a.handle.hold.remote(self.nothing, 1) for a in actors))
+                    await asyncio.gather(*(a.client.hold(self.nothing, 1) for a in actors))
         finally:
             for actor in actors:
-                ray.kill(actor.handle)
+                actor.client.kill()
+
+    async def _move_wave(self, target: Mapping[str, ExpertMask], urgent: bool) -> None:
+        self._unfreed.update(target)
+        added = {store: experts & ~self.contents(store) for store, experts in target.items()}
+        await gather_or_cancel(self.loader.load(s, experts, urgent) for s, experts in added.items())
+        if self._state.has_served:
+            self._state.moves += sum(int(experts.sum()) for experts in added.values())
+        self._state.contents.update(target)
+        self.problem = None
+        await self.publish()
+        await self.free_unused()
 
     def _urgent_wave_layers(self, changes: list[ExpertMask]) -> int:
         """The first load is one wave, because routers begin with the first table."""
-        if not self._state.version:
+        if not self._state.has_served:
             return len(self.nothing)
         experts_in_a_layer = int(np.sum(changes, axis=2).max(initial=1))
         layer_bytes = experts_in_a_layer * self._capacity.model.expert_bytes
         return max(1, _REPAIR_WAVE_BYTES // layer_bytes)
 
-    def _served(self, actor: Actor) -> ExpertMask:
-        if actor.state in ("starting", "late") or actor.id not in self._serving:
-            return self.nothing
-        return self._serving[actor.id][0] & self.contents(actor.store)
-
-    async def _send_hold(self, actor: Actor, widen: bool) -> None:
-        """Have it serve its store's contents, and with `widen` also whatever it serves now."""
-        assert actor.info
-        neighbours = sum(
-            other.reservation == actor.reservation for other in self._manager.answering()
+    def _publish_if_changed(self) -> None:
+        state = self._state
+        actors = [actor for actor in self._manager.actors.values() if actor.info]
+        routable = [self._routable(actor) for actor in actors]
+        placement = np.array(routable, np.bool_).reshape(-1, *self.nothing.shape)
+        if self.problem and placement.any(axis=0).all():
+            self.problem = None
+        counts = state.moves, state.rebalances, state.restarts
+        states = [(actor.id, actor.state) for actor in actors]
+        summary = states, placement.tobytes(), counts, self.problem, state.wanted_actors
+        if summary == self._published:
+            return
+        self._published = summary
+        state.version += 1
+        state.save(self._cluster)
+        ready = self._manager.infos("ready")
+        facts = PoolFacts(
+            state.wanted_actors,
+            self._capacity.survives_actor_loss(ready),
+            self._capacity.survives_node_loss(ready),
+            *counts,
         )
-        threads = max(1, actor.info.cores // max(neighbours, 1))
-        old, old_threads = self._serving.get(actor.id, (self.nothing, 0))
-        new = self.contents(actor.store) | (old & widen)
-        if not widen or threads != old_threads or (new != old).any():
-            self._serving[actor.id] = old & new, 0  # all that is certain if this is cancelled
-            await actor.handle.hold.remote(new, threads)
-            self._serving[actor.id] = new, threads
+        table = PoolTable(state.version, self._manager.for_table(), placement, facts, self.problem)
+        self._publisher.publish(table)
+
+    def _routable(self, actor: ManagedActor) -> ExpertMask:
+        """The experts that routers may send to `actor`: those that it holds, and will keep."""
+        if actor.state in ("starting", "late") or actor.id not in self._held:
+            return self.nothing
+        held, _ = self._held[actor.id]
+        return held & self.contents(actor.store)
+
+    async def _hold_more(self, actor: ManagedActor) -> None:
+        """Has `actor` hold its store's contents too, unless it does and its threads are right."""
+        held, threads = self._held.get(actor.id, (self.nothing, 0))
+        experts = held | self.contents(actor.store)
+        if threads != self._threads(actor) or (experts != held).any():
+            await self._hold(actor, experts)
+
+    async def _hold(self, actor: ManagedActor, experts: ExpertMask) -> None:
+        """Has `actor` hold exactly `experts`."""
+        held, _ = self._held.get(actor.id, (self.nothing, 0))
+        threads = self._threads(actor)
+        self._held[actor.id] = held & experts, 0  # all that is certain if this is cancelled
+        await actor.client.hold(experts, threads)
+        self._held[actor.id] = experts, threads
+
+    def _threads(self, actor: ManagedActor) -> int:
+        """A node's CPU actors divide its cores among them."""
+        assert actor.info
+        answering = self._manager.answering()
+        neighbours = sum(other.reservation == actor.reservation for other in answering)
+        return max(1, actor.info.cores // max(neighbours, 1))
 
     async def _wait_for_routers(self) -> None:
-        await self.publisher.wait_until_read()
+        await self._publisher.wait_until_read()
         await asyncio.sleep(_LAST_HOP_SECONDS)

@@ -14,12 +14,14 @@ _PAYBACK_SECONDS = 300
 _LOAD_BYTES_PER_SECOND = 5e8
 _ALIKE_SPEEDS = 0.8
 _LEAST_BUSY_SECONDS = 0.2
-# Actors wait while the router attends, so even a saturated pool is busy well under all the time.
+# Actors wait while the router runs attention, so even a saturated pool is often idle.
 _BUSY, _IDLE = 0.4, 0.2
 
 
 @dataclass
 class _ActorWork:
+    """One actor's totals as last seen, and their recent, decaying part."""
+
     work_so_far: int
     seconds_so_far: float
     work: float = 0.0
@@ -28,7 +30,7 @@ class _ActorWork:
 
 
 class LoadHistory:
-    """Load and effort, which `decay` halves once in each interval."""
+    """The experts' recent tokens and the actors' recent work, which `decay` halves."""
 
     def __init__(self, layers: int, experts: int, now: float) -> None:
         self.tokens: Loads = np.zeros((layers, experts))
@@ -36,7 +38,7 @@ class LoadHistory:
         self._since = now
 
     def observe(self, totals: Mapping[int, tuple[int, float]]) -> None:
-        """Take every actor's total work and busy seconds."""
+        """Takes every actor's total work and busy seconds."""
         self._work = {n: self._work.get(n) or _ActorWork(*total) for n, total in totals.items()}
         for actor, (work, seconds) in totals.items():
             recent = self._work[actor]
@@ -57,17 +59,20 @@ class LoadHistory:
         return bool(self.tokens.mean() >= _LEAST_TOKENS_PER_EXPERT)
 
     def loads(self) -> Loads:
-        fractions = load_fractions(self.tokens * self.has_enough_tokens)
+        """Each expert's fraction of its layer's tokens. With too few tokens, all are even."""
+        tokens = self.tokens if self.has_enough_tokens else np.zeros_like(self.tokens)
+        fractions = load_fractions(tokens)
         fractions += _EVEN_FRACTION * (fractions.mean() - fractions)
         return fractions
 
     def speeds(self) -> dict[int, float]:
-        """Relative to the fastest. Small differences are noise, and count as none."""
+        """The slow actors' speeds, relative to the fastest. Small differences are noise."""
         rates = {actor: recent.rate for actor, recent in self._work.items() if recent.rate}
         speeds = {actor: rate / max(rates.values()) for actor, rate in rates.items()}
         return {actor: speed for actor, speed in speeds.items() if speed < _ALIKE_SPEEDS}
 
     def utilizations(self, now: float) -> list[float]:
+        """The fraction of the recent time for which each actor was busy."""
         return [recent.seconds / (now - self._since) for recent in self._work.values()]
 
 
@@ -79,7 +84,11 @@ def is_worth_moving(before: float, after: float, max_utilization: float, moved_b
 
 
 def autoscale(utilizations: list[float], fewest: int, most: int) -> int:
-    """One actor more or fewer. It shrinks only to a pool that would be far from growing again."""
+    """The size to have next. It shrinks only to a pool that would be far from growing again."""
     actors, busy = len(utilizations), sum(utilizations)
-    wanted = actors + (busy > _BUSY * actors) - (busy < _IDLE * (actors - 1))
+    wanted = actors
+    if busy > _BUSY * actors:
+        wanted += 1
+    elif busy < _IDLE * (actors - 1):
+        wanted -= 1
     return min(max(wanted, fewest), most)

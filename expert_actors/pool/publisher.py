@@ -1,20 +1,31 @@
 """Hands tables to the routers, and knows which table each has."""
 
 import asyncio
-import time
 from contextlib import suppress
+from typing import NamedTuple
 
+from expert_actors.pool.cluster import Clock
 from expert_actors.table import PoolTable
 
-POLL_SECONDS = 1.0
-ABSENT_SECONDS = 2.5
+ABSENT_SECONDS = 2.5  # a router that has not polled for this long is taken to be gone
+_POLL_SECONDS = 1.0
 _POLL_SECONDS_IN_REPAIR = 0.2  # routers then wait to hear of its progress
 
 
+class _Poll(NamedTuple):
+    """A router's latest request for a table."""
+
+    version: int  # of the table that it had
+    time: float
+
+
 class TablePublisher:
-    def __init__(self) -> None:
+    """Keeps the latest table, and answers the routers' long polls for it."""
+
+    def __init__(self, clock: Clock) -> None:
         self.table: PoolTable | None = None
-        self._readers: dict[str, tuple[int, float]] = {}  # each one's version, and when it asked
+        self._clock = clock
+        self._polls: dict[str, _Poll] = {}  # by router
         self._changed = asyncio.Event()
 
     def publish(self, table: PoolTable) -> None:
@@ -24,19 +35,27 @@ class TablePublisher:
 
     async def read(self, router: str, version: int) -> PoolTable | None:
         """The table, as soon as it is newer than `version`. None if it is not within a second."""
-        self._readers[router] = version, time.monotonic()
-        if self.table is None or self.table.version <= version:
+        self._polls[router] = _Poll(version, self._clock())
+        if not self._newer_than(version):
             in_repair = self.table and not self.table.placement.any(axis=0).all()
-            seconds = _POLL_SECONDS_IN_REPAIR if in_repair else POLL_SECONDS
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), seconds)
-        return self.table if self.table and self.table.version > version else None
+                async with asyncio.timeout(_POLL_SECONDS_IN_REPAIR if in_repair else _POLL_SECONDS):
+                    await self._changed.wait()
+        return self._newer_than(version)
 
     async def wait_until_read(self) -> None:
-        """A router that has gone quiet is not waited for. If it returns, actors refuse its hops."""
+        """Waits until every router has the latest table.
+
+        A router that has gone quiet is not waited for. If it returns, actors refuse its hops.
+        """
         while self.table:
-            recently = time.monotonic() - ABSENT_SECONDS
-            self._readers = {r: seen for r, seen in self._readers.items() if seen[1] > recently}
-            if all(version >= self.table.version for version, _ in self._readers.values()):
+            recently = self._clock() - ABSENT_SECONDS
+            self._polls = {r: poll for r, poll in self._polls.items() if poll.time > recently}
+            if all(poll.version >= self.table.version for poll in self._polls.values()):
                 return
             await asyncio.sleep(0.01)
+
+    def _newer_than(self, version: int) -> PoolTable | None:
+        if self.table and self.table.version > version:
+            return self.table
+        return None

@@ -7,7 +7,7 @@ _MOST_WASTED_ATTEMPTS = 4
 
 @dataclass
 class RepairProgress:
-    """`count` grows for as long as a repair moves on. Routers time out when it stands still.
+    """A count that grows for as long as a repair moves on. Routers time out when it stands still.
 
     A crash loop is busy too, but gets nowhere. So once several attempts have been cut short,
     activity no longer counts, until fewer experts are missing than at any time in this outage.
@@ -30,5 +30,6 @@ class RepairProgress:
 
     def note_interruption(self) -> None:
         """Several with no activity between them, as when a node's actors die, count as one."""
-        self.wasted_attempts += self.is_under_way
+        if self.is_under_way:
+            self.wasted_attempts += 1
         self.is_under_way = False

@@ -1,6 +1,5 @@
 """Adds up what several routers have counted, for the planner and for each other."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
@@ -9,6 +8,7 @@ from operator import add
 import numpy as np
 from numpy.typing import NDArray
 
+from expert_actors.pool.cluster import Clock
 from expert_actors.pool.publisher import ABSENT_SECONDS
 from expert_actors.table import PoolTable
 from moeray.results import Load, RouterStatus
@@ -32,16 +32,16 @@ class RouterReport:
             ours.prompt_tokens + theirs.prompt_tokens,
             ours.generation_tokens + theirs.generation_tokens,
         )
-        totals = {
-            n: (self.actor_totals(n), other.actor_totals(n)) for n in {*self.actors, *other.actors}
-        }
-        actors = {n: (a[0] + b[0], a[1] + b[1]) for n, (a, b) in totals.items()}
+        actors = dict(self.actors)
+        for actor, (more_rows, more_seconds) in other.actors.items():
+            rows, seconds = self.actor_totals(actor)
+            actors[actor] = rows + more_rows, seconds + more_seconds
         return RouterReport(self.routers + other.routers, load, actors)
 
 
 @dataclass(frozen=True)
 class PollReply:
-    """What a router gets for its report."""
+    """The supervisor's answer to a router's long poll."""
 
     table: PoolTable | None  # if there is a newer one than it has
     imbalance: float
@@ -50,19 +50,25 @@ class PollReply:
 
 
 class RouterReports:
-    def __init__(self) -> None:
-        self._latest: dict[str, tuple[RouterReport, float]] = {}
+    """Keeps each router's latest report, until that router has gone quiet."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._latest: dict[str, tuple[RouterReport, float]] = {}  # with the time of each
 
     def note(self, router: str, report: RouterReport) -> NDArray[np.int64]:
         """Returns the experts' tokens since that router's last report."""
-        now = time.monotonic()
+        now = self._clock()
         last, _ = self._latest.get(router, (report, now))
         self._latest = {
-            r: seen for r, seen in self._latest.items() if now - seen[1] < ABSENT_SECONDS
+            name: (latest, time)
+            for name, (latest, time) in self._latest.items()
+            if now - time < ABSENT_SECONDS
         }
         self._latest[router] = report, now
         return report.load.expert_tokens - last.load.expert_tokens
 
     def besides(self, router: str) -> RouterReport | None:
+        """The sum of the other routers' reports."""
         others = [report for name, (report, _) in self._latest.items() if name != router]
         return reduce(add, others) if others else None

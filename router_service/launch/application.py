@@ -11,8 +11,9 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from expert_actors.nodes import devices_by_node, live_nodes
-from expert_actors.pool.lifetime import PoolOwner
+from expert_actors.lifetime import PoolOwner
+from expert_actors.nodes import live_nodes
+from expert_actors.pool.cluster import devices_by_node
 from expert_actors.ray_internals import HEAD_RESOURCE, is_serve_running
 from moeray.checkpoint.hub import HubError
 from moeray.checkpoint.pinned import CheckpointChanged
@@ -64,8 +65,9 @@ def _wind_down(router: Any, timeout: float) -> None:
 
 
 def count_devices() -> Devices:
-    gpus, here = devices_by_node(gpus=True), ray.get_runtime_context().get_node_id()
-    return Devices(gpus.get(here, 0), sum(gpus.values()), len(devices_by_node(gpus=False)))
+    nodes, here = live_nodes(), ray.get_runtime_context().get_node_id()
+    gpus = devices_by_node(nodes, gpus=True)
+    return Devices(gpus.get(here, 0), sum(gpus.values()), len(devices_by_node(nodes, gpus=False)))
 
 
 def _check_cluster() -> None:

@@ -13,11 +13,11 @@ from ray.exceptions import ActorDiedError, RayError
 
 from expert_actors.actor import own_device
 from expert_actors.failures import explain
+from expert_actors.lifetime import find_supervisor
 from expert_actors.links.interface import Link
 from expert_actors.links.object_store import ObjectStoreLink
 from expert_actors.links.shared_memory import SharedMemoryLink
 from expert_actors.placement.measures import Loads
-from expert_actors.pool.lifetime import find_supervisor
 from expert_actors.pool.reports import RouterReport
 from expert_actors.table import ActorInfo, PoolTable
 from moeray.kernels.interface import AnyBackend

@@ -15,8 +15,8 @@ from ray.serve.config import DeploymentActorConfig
 from ray.serve.exceptions import RayServeException
 
 from expert_actors.failures import explain
+from expert_actors.lifetime import PoolOwner
 from expert_actors.nodes import ON_HEAD, live_nodes
-from expert_actors.pool.lifetime import PoolOwner
 from expert_actors.ray_internals import HEAD_RESOURCE
 from moeray.errors import MoerayError, StartupError
 from router_service.launch.application import count_devices

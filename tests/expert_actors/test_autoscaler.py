@@ -22,11 +22,12 @@ import asyncio, pathlib, sys
 from router_service.launch.ray_runtime import keep_ray_private
 keep_ray_private(pathlib.Path(sys.argv[1]))
 import ray
-from expert_actors.pool.autoscaler import ask_for_most, ask_ray
+from expert_actors.nodes import request_devices
+from expert_actors.pool.autoscaler import ask_for_most
 
 ray.init("local", num_cpus=2, include_dashboard=False, _temp_dir=sys.argv[1])
 try:
-    assert asyncio.run(asyncio.wait_for(ask_for_most(ask_ray, 0, 3), 200)) == (0, 2)
+    assert asyncio.run(asyncio.wait_for(ask_for_most(request_devices, 0, 3), 200)) == (0, 2)
 finally:
     ray.shutdown()
 """

@@ -1,11 +1,13 @@
 """What counts as progress, in an actor and in the pool."""
 
+import asyncio
 import threading
 from pathlib import Path
 
 import pytest
 
-from expert_actors.pool.actor_manager import HEARTBEAT_SECONDS, Actor, ActorManager
+from expert_actors.pool.heartbeat import HEARTBEAT_SECONDS, HeartbeatMonitor
+from expert_actors.pool.managed_actor import ManagedActor
 from expert_actors.pool.repair import RepairProgress
 from expert_actors.pool.reservations import Reservation
 from expert_actors.pool.state import PoolState
@@ -13,7 +15,6 @@ from expert_actors.progress import Progress
 from expert_actors.table import Heartbeat
 from moeray import MoerayError
 from moeray.checkpoint.files import ModelFiles
-from router_service.settings import Settings
 from tests.support.served import wait_until
 
 
@@ -83,16 +84,16 @@ def test_the_loss_of_many_actors_at_once_is_no_crash_loop():
 
 
 def test_a_start_is_given_up_only_when_none_on_its_node_moves():
-    manager = ActorManager(None, Settings().pool(0), PoolState("", 2, None, version=1))
-    compiling, waiting = (Actor(number, None, Reservation("node")) for number in range(2))
-    manager.actors = {0: compiling, 1: waiting}
+    compiling, waiting = (ManagedActor(number, None, Reservation("node")) for number in range(2))
+    state = PoolState(2, None, version=1)
+    monitor = HeartbeatMonitor({0: compiling, 1: waiting}, state, asyncio.Event(), 30)
 
     def beat(seconds, progress):
-        for pulse in range(int(seconds / HEARTBEAT_SECONDS)):
-            manager._note_heartbeat(compiling, Heartbeat(0, 0.0, progress(pulse)))
-            manager._note_heartbeat(waiting, Heartbeat(0, 0.0, 0))
+        for count in range(int(seconds / HEARTBEAT_SECONDS)):
+            monitor.note_heartbeat(compiling, Heartbeat(0, 0.0, progress(count)))
+            monitor.note_heartbeat(waiting, Heartbeat(0, 0.0, 0))
 
-    beat(1000, lambda pulse: pulse)
-    beat(59, lambda pulse: -1)
+    beat(1000, lambda count: count)
+    beat(59, lambda count: -1)
     with pytest.raises(MoerayError, match="no further with its start for 60 s"):
-        beat(2, lambda pulse: -1)
+        beat(2, lambda count: -1)

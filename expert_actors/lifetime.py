@@ -4,17 +4,16 @@ from typing import Any
 
 import ray
 
-from expert_actors.nodes import ON_HEAD
+from expert_actors.nodes import ON_HEAD, release_devices
 from expert_actors.pinning import open_checkpoint, release_checkpoint
-from expert_actors.pool.actor_manager import running_actors
-from expert_actors.pool.state import PoolState
-from expert_actors.pool.supervisor import Supervisor
+from expert_actors.ray_cluster import SupervisorActor, running_actors
+from expert_actors.ray_internals import kv_delete
 from expert_actors.table import SUPERVISOR_NAME, PoolSettings
 from moeray.checkpoint.served_model import ServedModel
 
 
 class PoolOwner:
-    """The pool lasts as long as this object and its process do."""
+    """Starts a pool's supervisor. The pool lasts as long as this object and its process do."""
 
     def __init__(self, model: ServedModel, settings: PoolSettings) -> None:
         self._namespace = settings.namespace
@@ -22,7 +21,7 @@ class PoolOwner:
         self._checkpoint.pin()  # for any process that starts on this node after a file is replaced
         # Ray would take longer to restart it on another node than requests can wait.
         options = ON_HEAD | {"max_restarts": -1, "max_task_retries": -1}
-        named = ray.remote(Supervisor).options(
+        named = ray.remote(SupervisorActor).options(
             name=SUPERVISOR_NAME, namespace=self._namespace, **options
         )
         self._supervisor: Any = named.remote(model, settings)
@@ -31,8 +30,8 @@ class PoolOwner:
         for handle in self._supervisor, *running_actors(self._namespace).values():
             ray.kill(handle)
         release_checkpoint(self._checkpoint.version, self._namespace)
-        PoolState.withdraw_request(self._namespace)
-        PoolState.erase(self._namespace)
+        release_devices(self._namespace)
+        kv_delete(self._namespace)  # the supervisor's saved state
 
 
 def find_supervisor(settings: PoolSettings) -> Any:
