@@ -44,7 +44,7 @@ def test_an_actors_replays_do_not_keep_a_closed_links_buffer(folder):
 
 def test_only_so_many_keys_are_remembered():
     captures = []
-    replays = Replays(lambda work: captures.append(work) or work, most=2)
+    replays = Replays(lambda work: captures.append(work) or work, max_keys=2)
     for key in "aaabbbcaa":
         replays.run(key, key.upper)
     assert [work() for work in captures] == ["A", "B", "A"]
