@@ -90,9 +90,7 @@ class ExpertActor:
         from moeray.experts.shard import Shard
         from moeray.kernels.choose import gpu_memory
 
-        self._shard = shard = Shard(
-            self._model.spec, self._backend, None if self._on_gpu else stores
-        )
+        self._shard = shard = Shard(self._model.spec, self._backend, stores, on_device=self._on_gpu)
         # An actor that joins a store has its experts. Any other is of no use without the files.
         if shard.store.address.name not in {store.name for store in stores}:
             self._checkpoint.require(self._checkpoint.version.weight_files)

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
         NotFound,
         Overloaded,
         Refused,
+        StartupError,
         Timeout,
         Unauthenticated,
         Unavailable,
     )
+    from moeray.llm import LLM
     from moeray.results import (
         ActorStatus,
         Generation,
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "LLM",
     "ActorStatus",
     "AsyncClient",
     "Client",
@@ -44,6 +47,7 @@ __all__ = [
     "Rebalance",
     "Refused",
     "RouterStatus",
+    "StartupError",
     "Status",
     "Timeout",
     "TokenLogprob",
@@ -52,7 +56,7 @@ __all__ = [
     "Unavailable",
 ]
 
-_MODULES = "errors", "results", "client"  # the lightest first
+_MODULES = "errors", "results", "client", "llm"  # the lightest first
 
 
 def __getattr__(name: str) -> Any:

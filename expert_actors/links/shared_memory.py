@@ -153,7 +153,7 @@ def _serve(connection: socket.socket, shard: Shard) -> None:
     except (OSError, MemoryError) as error:
         logger.warning("A router's link failed: %r", error)
     finally:
-        shard.forget_replays()
+        shard.clear_captures()
 
 
 def _answer(connection: socket.socket, shard: Shard) -> None:

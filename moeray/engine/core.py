@@ -38,9 +38,11 @@ class EngineCore:
             chunks = self.scheduler.schedule()
 
         try:
-            chunk_outputs, self.failure = self.runner.execute(chunks), None
+            chunk_outputs = self.runner.execute(chunks)
+            self.failure = None
         except Exception as error:
-            self.failure, shown = error, presentable(error)
+            self.failure = error
+            shown = presentable(error).with_traceback(None)  # its frames hold the model
             chunk_outputs = [ChunkOutput(error=shown) for _ in chunks]
 
         with self._lock:

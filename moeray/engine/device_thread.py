@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from moeray.errors import presentable
+from moeray.kernels.devices import keep_subnormals
 from moeray.machine import never_preempt
 
 Result = TypeVar("Result")
@@ -58,6 +59,7 @@ class DeviceThread:
 
     def _run(self) -> None:
         never_preempt()  # or the first actor's reply would hold up another that shares its core
+        keep_subnormals()
         while not self._stopping:
             has_worked = self._work()
             if self._calls:

@@ -18,7 +18,10 @@ _PATIENCE_SECONDS = 10
 
 
 class DeviceStore:
-    """Its actor takes orders in sequence, so none can be outdated and versions do not matter."""
+    """One process's experts on a GPU, each in a tensor of its own.
+
+    That process takes orders in sequence, so none can be outdated and versions do not matter.
+    """
 
     def __init__(self, slot_bytes: int, device: Device) -> None:
         self.address = StoreAddress(f"gpu-{secrets.token_hex(8)}", path="")
@@ -33,7 +36,8 @@ class DeviceStore:
     def filling(self, slots: Slots, version: int) -> Iterator[None]:
         """An actor that has just been ended may still have its memory, so this waits a while."""
         wanted = sorted({*np.flatnonzero(slots).tolist()} - self._slots.keys())
-        deadline, size = time.monotonic() + _PATIENCE_SECONDS, self._slot_bytes
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        size = self._slot_bytes
         while True:
             try:
                 self._slots |= {n: self._device.empty(size, dtype=torch.uint8) for n in wanted}

@@ -1,10 +1,11 @@
-"""The experts that one actor can run."""
+"""The experts that one process can run."""
 
 import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,27 +25,37 @@ from moeray.kernels.slots import PlainSlots
 from moeray.machine import release_freed_memory
 from moeray.model.spec import MoESpec
 
-_NOTHING: tuple[frozenset[int], object] = frozenset(), None
+
+class _LayerExperts(NamedTuple):
+    """The experts of one layer that a shard runs."""
+
+    ids: frozenset[int] = frozenset()
+    bank: object = None  # in the back end's own layout
 
 
 class Shard:
-    """Loads experts into a store, and runs those that it has been told are there."""
+    """Some of a model's experts on one device. It loads them into a store, and runs them."""
 
     def __init__(
-        self, spec: MoESpec, backend: AnyBackend, stores: Sequence[StoreAddress] | None = ()
+        self,
+        spec: MoESpec,
+        backend: AnyBackend,
+        stores: Sequence[StoreAddress] = (),
+        on_device: bool = False,
     ) -> None:
-        """It joins one of the host's `stores` or makes one. With None it uses its device."""
+        """Unless its weights are `on_device`, it joins one of the host's `stores` or makes one."""
         self.spec = spec
         self.backend = backend
         self.row_type = element_type(backend.dtype)
-        self.work, self.busy_seconds = 0, 0.0
+        self.work = 0
+        self.busy_seconds = 0.0
         slot_bytes = backend.expert_bytes(spec.experts)
-        self.store = (
-            DeviceStore(slot_bytes, backend.device)
-            if stores is None
-            else ExpertStore(math.prod(spec.grid), slot_bytes, stores)
-        )
-        self._banks = [_NOTHING] * len(spec.moe_layers)
+        self.store: DeviceStore | ExpertStore
+        if on_device:
+            self.store = DeviceStore(slot_bytes, backend.device)
+        else:
+            self.store = ExpertStore(math.prod(spec.grid), slot_bytes, stores)
+        self._layers = [_LayerExperts()] * len(spec.moe_layers)
         self._running = threading.Lock()
 
     def load(
@@ -52,13 +63,13 @@ class Shard:
         pinned: PinnedCheckpoint,
         experts: ExpertMask,
         version: int,
-        abandoned: Callable[[], bool] = bool,
+        is_abandoned: Callable[[], bool] | None = None,
     ) -> None:
         """Read `experts`, and nothing else, from the checkpoint. Hops go on meanwhile."""
         checkpoint = ServedCheckpoint(pinned)
         with self.store.filling(experts.ravel(), version):
             for layer, expert in np.argwhere(experts).tolist():
-                if abandoned():
+                if is_abandoned and is_abandoned():
                     raise InterruptedError("The load is no longer wanted.")
                 weights = read_expert(checkpoint, self.spec, layer, expert)
                 weights = quantise_expert(weights, self.spec.experts.format)
@@ -68,13 +79,16 @@ class Shard:
 
     def hold(self, experts: ExpertMask) -> None:
         """Serve exactly `experts`, which are in the store. On return no hop uses any other."""
-        banks = list(self._banks)
+        layers = list(self._layers)
         for layer, row in enumerate(experts):
-            if (held := frozenset(row.nonzero()[0].tolist())) != banks[layer][0]:
-                slots = {expert: self._slot(layer, expert) for expert in held}
-                banks[layer] = held, held and self.backend.new_bank(self.spec.experts, slots)
+            ids = frozenset(row.nonzero()[0].tolist())
+            if not ids:
+                layers[layer] = _LayerExperts()
+            elif ids != layers[layer].ids:
+                slots = {expert: self._slot(layer, expert) for expert in ids}
+                layers[layer] = _LayerExperts(ids, self.backend.new_bank(self.spec.experts, slots))
         with self._running:
-            self._banks = banks
+            self._layers = layers
             self.backend.clear_captures()
 
     def use(self, backend: AnyBackend) -> None:
@@ -82,7 +96,7 @@ class Shard:
         with self._running:
             self.backend = backend
 
-    def forget_replays(self) -> None:
+    def clear_captures(self) -> None:
         with self._running:
             self.backend.clear_captures()
 
@@ -92,15 +106,15 @@ class Shard:
         """Fill `out` [assignments, hidden] from `hidden` [tokens, hidden]. Returns the seconds.
 
         Hops with the same `key` come in the same arrays and on the same thread, so a CPU can replay
-        them. That keeps the arrays alive until `forget_replays`.
+        them. That keeps the arrays alive until `clear_captures`.
         """
         with self._running:
             start = time.perf_counter()
-            held, bank = self._banks[layer]
+            held, bank = self._layers[layer]
             if not held.issuperset(groups.sizes[:, 0].tolist()):
                 raise LookupError(f"Asked for an expert of layer {layer} that is not held here.")
             work = partial(self.backend.run_experts, hidden, groups, bank, out)
-            self.backend.run_captured(key and (layer, key), work)
+            self.backend.run_captured(None if key is None else (layer, key), work)
             seconds = time.perf_counter() - start
             self.work += work_of(groups)
             self.busy_seconds += seconds

@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import secrets
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -43,6 +44,7 @@ class ExpertStore:
         self._slot_bytes = slot_bytes
         self._size = slots * slot_bytes + _HUGE_PAGE
         name, self._file = _join(others) or _create(self._size)
+        weakref.finalize(self, os.close, self._file).atexit = False
         self.address = StoreAddress(name, f"/proc/{os.getpid()}/fd/{self._file}")
         self._bytes = _map_on_huge_page(self._file, slots * slot_bytes)
 

@@ -47,6 +47,16 @@ class GrammarCompiler:
         matcher.mask(EVERY_ANSWER)  # raises if it has failed
         return matcher
 
+    def close(self) -> None:
+        """End the parent process now. Each worker ends when its matcher closes."""
+        with self._parent_lock:
+            if self._parent:
+                process, connection = self._parent
+                self._parent = None
+                connection.close()
+                process.kill()
+                process.wait()
+
     def _start_worker(self, job: Job, cancelled: threading.Event) -> Matcher:
         ours, theirs = socket.socketpair()
         with theirs, self._parent_lock:

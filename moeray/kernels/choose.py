@@ -46,10 +46,11 @@ def why_no_gpu(local: bool) -> str | None:
     return None
 
 
-def gpu_memory() -> tuple[int, int]:
+def gpu_memory(only_first: bool = False) -> tuple[int, int]:
     """The free and the total bytes of the tightest GPU that this process sees."""
     from moeray.kernels.triton.interpreter import INTERPRETED
 
     if INTERPRETED:
         return available_memory(), total_memory()
-    return min(torch.cuda.mem_get_info(index) for index in range(torch.cuda.device_count()))
+    count = 1 if only_first else torch.cuda.device_count()
+    return min(torch.cuda.mem_get_info(index) for index in range(count))

@@ -37,6 +37,14 @@ def as_tensor(array: NDArray[Any]) -> Tensor:
     return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
 
 
+def keep_subnormals() -> None:
+    """Undo on this thread a `torch.set_flush_denormal(True)`, which new threads inherit.
+
+    The CPU's kernels expand FP8 and MXFP4 by way of subnormal floats.
+    """
+    torch.set_flush_denormal(False)
+
+
 class Device:
     """A device's memory and queue. This base is the host, where nothing is moved or waited for."""
 

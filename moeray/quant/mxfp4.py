@@ -43,7 +43,7 @@ class Mxfp4(Format):
         assert scales is not None
         table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=scales.device)
         codes = torch.stack([values & 15, values >> 4], dim=-1).flatten(1)
-        return table[codes.int()] * (scales - 127.0).exp2().repeat_interleave(MXFP4_BLOCK, 1)
+        return table[codes.int()] * (scales.float() - 127).exp2().repeat_interleave(MXFP4_BLOCK, 1)
 
     def is_stacked(self, source: TensorSource, name: str) -> bool:
         """Whether `name` is in this format. Checkpoints stack it for all of a layer's experts."""

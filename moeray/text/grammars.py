@@ -62,6 +62,10 @@ class Grammars:
             raise InvalidRequest("Structured output does not work with this model's tokenizer.")
         return self._compiler.compile(self._grammar(request, format), cancelled)
 
+    def close(self) -> None:
+        if self._compiler:
+            self._compiler.close()
+
     def _ensure_loaded(self) -> None:
         if self._is_loaded:
             return

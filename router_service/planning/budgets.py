@@ -3,7 +3,7 @@
 from expert_actors.pool.capacity import gpu_budget
 from expert_actors.table import PoolSettings
 from moeray.checkpoint.served_model import ServedModel
-from moeray.engine.cache.sizing import host_cache_budget
+from moeray.engine.cache.budget import host_cache_budget
 from moeray.errors import StartupError
 from moeray.machine import GIB, PROCESS_BYTES, require_memory
 from router_service.settings import Settings

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from moeray import LLM
 from moeray.settings import DEFAULT_MODEL
 from tests.support.local import bits
 from tests.support.served import serving
@@ -28,6 +29,16 @@ def test_it_answers_a_question(server):
     answer = server.client.generate(question, max_tokens=50)
     assert "Paris" in answer.text
     assert answer.finish_reason == "stop"
+
+
+def test_llm_has_the_servers_bits(server):
+    chats = [[{"role": "user", "content": f"Describe {name}."}] for name in ("Oslo", "a comet")]
+    sampled = {"temperature": 0.7, "top_p": 0.9, "seed": 1, "n": 2, "presence_penalty": 0.3}
+    details = {"max_tokens": 12, "logprobs": 2, "prompt_logprobs": 1, "routed_experts": True}
+    with LLM(DEFAULT_MODEL) as llm:
+        for options in sampled | details, {"json_schema": CITY, "max_tokens": 12, "logprobs": 0}:
+            ours, served = (each.generate_many(chats, **options) for each in (llm, server.client))
+            assert list(map(bits, ours)) == list(map(bits, served))
 
 
 def test_it_calls_a_tool_by_itself_and_uses_the_result(server):

@@ -63,8 +63,8 @@ class LocalPool:
         capacities = [StoreCapacity(spec.experts.count)] * actors
         self._placement = cover(loads, capacities, nothing, settings.expert_replicas)
         self._step_tokens = settings.step_tokens
-        stores = None if new_backend().name.startswith("triton") else ()
-        self.shards = [Shard(spec, new_backend(), stores) for _ in capacities]
+        on_device = new_backend().name.startswith("triton")
+        self.shards = [Shard(spec, new_backend(), on_device=on_device) for _ in capacities]
         self.probes = None
         self.frozen = [threading.Event() for _ in capacities]
         self.pinned = PinnedCheckpoint(model.version)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from moeray.engine.cache.group import Window, pages_for
 from moeray.errors import StartupError
 from moeray.kernels.interface import PAGE_TOKENS
-from moeray.machine import GIB, available_memory, require_memory
+from moeray.machine import GIB
 from moeray.model.spec import CacheSize, ModelSpec
 from moeray.settings import EngineSettings
 
@@ -16,16 +16,6 @@ def cache_bytes(spec: ModelSpec, itemsize: int, pages: Mapping[Window, int]) -> 
     return (
         sum(pages[layer.window] * layer.kv_width for layer in spec.layers) * PAGE_TOKENS * itemsize
     )
-
-
-def host_cache_budget(needed: int, purpose: str, settings: EngineSettings) -> int:
-    """The host's memory for the KV cache, once `needed` bytes are set aside for `purpose`."""
-    require_memory(needed, purpose)
-    if settings.kv_cache_gib is None:
-        return (available_memory() - needed) // 2
-    budget = int(settings.kv_cache_gib * GIB)
-    require_memory(needed + budget, f"the model and a KV cache of {settings.kv_cache_gib:g} GiB")
-    return budget
 
 
 def size_cache(spec: ModelSpec, itemsize: int, budget: int, settings: EngineSettings) -> CacheSize:

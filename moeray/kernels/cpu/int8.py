@@ -189,6 +189,6 @@ def quantise_int8(weight: Weight) -> Weight:
     """The compiled twin of `Int8.quantise`."""
     values = weight.values if weight.values.dtype == torch.bfloat16 else weight.values.float()
     qweight = torch.empty(len(values), int8_width(values.shape[1]), dtype=torch.int8)
-    scales = torch.empty(len(values))
+    scales = torch.empty(len(values), dtype=torch.float32)
     _quantise_rows(as_array(values.detach().contiguous()), qweight.numpy(), scales.numpy())
     return Weight(qweight, scales / INT8_BLOCK, weight.bias, INT8)  # for both rotations' norms
