@@ -53,8 +53,7 @@ def started(command):
                 server.send_signal(signal.SIGTERM)
 
 
-async def run_workloads(url, prose, figures):
-    target = connect(url)
+async def run_workloads(target, prose, figures):
     await measure(target, WARM_UP, prose)
     for name, workload in WORKLOADS.items():
         rates = [await measure(target, workload, prose) for _ in range(REPEATS.get(name, 1))]
@@ -88,7 +87,7 @@ def main(rounds, path, *servers):
             with started(commands[server]) as (url, process):
                 figures["ready, s"].append(time.perf_counter() - start)
                 figures["GiB when ready"].append(gibibytes(process))
-                asyncio.run(run_workloads(url, supplies[server], figures))
+                asyncio.run(run_workloads(connect(url), supplies[server], figures))
                 figures["GiB after"].append(gibibytes(process))
             cells = (f"{name} {spread(runs)}" for name, runs in figures.items())
             print(server, *cells, sep=" | ", flush=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from moeray.checkpoint.layout import verify
 from moeray.checkpoint.pinned import PinnedCheckpoint
@@ -31,6 +32,7 @@ from moeray.text.input_processor import InputProcessor
 logger = logging.getLogger(__name__)
 
 _GPU_SCRATCH_BYTES = GIB
+_MAX_LOADERS = 8
 
 
 @dataclass(frozen=True)
@@ -51,46 +53,47 @@ def start_local_engine(settings: EngineSettings) -> tuple[Engine, InputProcessor
     verify(Checkpoint.open(model.files.fetch()), spec)
     version = fix_version(model).version
     assert version
-    pinned = PinnedCheckpoint(version)
-    pinned.require()
 
-    # The tokenizer and the weights load at the same time.
-    interrupted = threading.Event()
-    with pinned.metadata_folder() as folder, ThreadPoolExecutor(1) as loader:
-        try:
-            loading = loader.submit(_load, pinned, model, spec, settings, fit, interrupted)
-            input_processor = InputProcessor(folder, spec, fit.cache.positions, lazy=True)
-            decoder, experts = loading.result()
-        finally:
-            interrupted.set()
-    release_freed_memory()
-    return start_engine(decoder, experts, settings, fit.on_gpu), input_processor
-
-
-def _load(
-    pinned: PinnedCheckpoint,
-    model: ServedModel,
-    spec: ModelSpec,
-    settings: EngineSettings,
-    fit: _Fit,
-    interrupted: threading.Event,
-) -> tuple[Decoder, LocalExperts]:
-    keep_subnormals()
     if fit.on_gpu:
         backend = gpu_backend(model.precision, settings.cuda_graphs)
     else:
         backend = cpu_backend(model.precision, usable_cores())
-    checkpoint = ServedCheckpoint(pinned)
-    decoder = Decoder(checkpoint, spec, fit.cache, settings.step_tokens, backend)
-    checkpoint.confirm()
-
     shard = Shard(spec, backend, on_device=fit.on_gpu)
-    every_expert = np.ones(spec.grid, np.bool_)
-    shard.load(pinned, every_expert, version=1, is_abandoned=interrupted.is_set)
-    shard.hold(every_expert)
-    experts = LocalExperts(shard, settings.step_tokens)
-    decoder.warm_up(experts)
-    return decoder, experts
+    interrupted = threading.Event()
+
+    def pin() -> PinnedCheckpoint:
+        return PinnedCheckpoint(version, read_once=True)  # each thread needs its own
+
+    def load_experts(layers: NDArray[np.intp]) -> None:
+        experts = np.zeros(spec.grid, np.bool_)
+        experts[layers] = True
+        shard.load(pin(), experts, version=1, is_abandoned=interrupted.is_set)
+
+    def load_decoder() -> Decoder:
+        checkpoint = ServedCheckpoint(pin())
+        decoder = Decoder(checkpoint, spec, fit.cache, settings.step_tokens, backend)
+        checkpoint.confirm()
+        return decoder
+
+    # The experts, the rest of the weights and the tokenizer load at the same time.
+    threads = 1 if fit.on_gpu else min(usable_cores(), _MAX_LOADERS) + 1
+    with ThreadPoolExecutor(threads, initializer=keep_subnormals) as loaders:
+        try:
+            decoder_load = loaders.submit(load_decoder)
+            parts = np.array_split(np.arange(len(spec.moe_layers)), threads)
+            expert_loads = [loaders.submit(load_experts, layers) for layers in parts]
+            with pin().metadata_folder() as folder:
+                input_processor = InputProcessor(folder, spec, fit.cache.positions, lazy=True)
+            decoder = decoder_load.result()
+            for load in expert_loads:
+                load.result()
+        finally:
+            interrupted.set()
+        shard.hold(np.ones(spec.grid, np.bool_))
+        experts = LocalExperts(shard, settings.step_tokens)
+        loaders.submit(decoder.warm_up, experts).result()
+    release_freed_memory()
+    return start_engine(decoder, experts, settings, fit.on_gpu), input_processor
 
 
 def _fit_to_device(model: ServedModel, spec: ModelSpec, settings: EngineSettings) -> _Fit:

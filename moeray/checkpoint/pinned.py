@@ -44,8 +44,12 @@ class Findings(Protocol):
 class PinnedCheckpoint:
     """The files of `version`, as this process has them open. It is for one thread at a time."""
 
-    def __init__(self, version: CheckpointVersion, findings: Findings | None = None) -> None:
+    def __init__(
+        self, version: CheckpointVersion, findings: Findings | None = None, read_once: bool = False
+    ) -> None:
+        """If each part is only `read_once`, no checksums are taken for later reads to compare."""
         self.version = version
+        self._read_once = read_once
         self.findings: Findings = {} if findings is None else findings
         self._open = OpenFiles(version.id)
 
@@ -118,7 +122,7 @@ class PinnedCheckpoint:
         is_original = Stamp.of(file) == self.version.files[name].stamp
         if is_original and self.findings.get(f"{key} in the original"):
             return
-        own = checksum()
+        own = "" if self._read_once else checksum()
         if not self._is_of_version(name, file):  # it was written to during the read
             raise self._refusal(name)
         if self.findings.setdefault(key, own) != own:

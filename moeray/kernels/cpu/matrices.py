@@ -127,8 +127,9 @@ class Layout:
                 panels = matrix.example[0].view(np.uint8)
                 self._fill_coded(panels, code, weight.values, weight.scales, columns)
             else:
-                unsigned = weight.values.view(torch.uint8) ^ WEIGHT_OFFSET
-                self._fill_words(matrix.example, unsigned, columns)
+                # In NumPy, because torch would wake its threads for each small matrix.
+                unsigned = weight.values.numpy().view(np.uint8) ^ WEIGHT_OFFSET
+                self._fill_words(matrix.example, torch.from_numpy(unsigned), columns)
                 matrix.scales.reshape(-1, PANEL)[:, columns] = self._by_panel(weight.scales)
             if weight.bias is not None:
                 matrix.bias.reshape(-1, PANEL)[:, columns] = self._by_panel(weight.bias.float())
