@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         Unauthenticated,
         Unavailable,
     )
-    from moeray.llm import LLM
+    from moeray.llm import LLM as LLM
     from moeray.results import (
         ActorStatus,
         Generation,
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
-    "LLM",
     "ActorStatus",
     "AsyncClient",
     "Client",
@@ -56,10 +55,12 @@ __all__ = [
     "Unavailable",
 ]
 
-_MODULES = "errors", "results", "client", "llm"  # the lightest first
+_MODULES = "errors", "results", "client"  # the lightest first
 
 
 def __getattr__(name: str) -> Any:
+    if name == "LLM":  # it is not in `__all__`, or `import *` would need torch
+        return import_module(f"{__name__}.llm").LLM
     if name in __all__:
         for module in (import_module(f"{__name__}.{each}") for each in _MODULES):
             if hasattr(module, name):

@@ -107,4 +107,4 @@ def presentable(error: Exception) -> MoerayError:
     if isinstance(error, MoerayError):
         return error
     logging.getLogger("moeray").error("A request failed.", exc_info=error)
-    return MoerayError(f"The server failed with {type(error).__name__}. Its log has the details.")
+    return MoerayError(f"moeray failed with {type(error).__name__}. Its log has the details.")

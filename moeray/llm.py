@@ -6,6 +6,7 @@ import re
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
@@ -19,11 +20,12 @@ from moeray.client.options import ChatOptions, Options, Prompt
 from moeray.client.requests import building_request, check_one_answer
 from moeray.engine.engine import Engine
 from moeray.errors import InvalidRequest, MoerayError, StartupError, Unavailable
+from moeray.grammar.matcher import Matcher
 from moeray.local_engine import start_local_engine
 from moeray.machine import release_freed_memory
 from moeray.results import Generation
 from moeray.settings import DEFAULT_MODEL, EngineSettings
-from moeray.text.input_processor import IndexedOutput, InputProcessor, ProcessedRequest
+from moeray.text.input_processor import IndexedOutput, InputProcessor
 from moeray.text.output_processor import OutputProcessor
 from moeray.text.prompts import TokenizedPrompt
 from moeray.text.request import GenerationRequest
@@ -33,6 +35,7 @@ from moeray.validation import describe
 
 _NEVER = threading.Event()  # a caller cancels by KeyboardInterrupt instead
 _LIVENESS_SECONDS = 0.2
+_ANY_PROMPT = [{"role": "user"}]  # with which options can be checked alone
 
 
 class LLM:
@@ -68,9 +71,8 @@ class LLM:
         There may be any number of prompts, and all are checked before the first one runs. With more
         than one answer it shows a progress bar on standard error, unless `use_tqdm` is False.
         """
-        with building_request():
-            first = prompts[:1]
-        request = request_from_options(first, options)
+        request = request_from_options([_ANY_PROMPT], options)
+        self._input_processor.check_options(request)
         tokenized = self._check_prompts(prompts, options)
         total = len(tokenized) * request.n
         answers: dict[int, Generation] = {}
@@ -136,15 +138,16 @@ class LLM:
         return self._parts
 
     def _check_prompts(self, prompts: Sequence[Prompt], options: Options) -> list[TokenizedPrompt]:
+        with building_request():
+            if isinstance(prompts, str) or not len(prompts):
+                raise ValueError("prompts must be a list of at least one")
         tokenized = []
         for number, prompt in enumerate(prompts):
             try:
                 request = request_from_options([prompt], options)
                 tokenized += self._input_processor.check_prompts(request, _NEVER)
             except InvalidRequest as error:
-                if len(prompts) > 1:
-                    error.args = (f"prompts[{number}]: {error}",)
-                raise
+                raise _about_prompt(error, number, len(prompts)) from None
         return tokenized
 
     def _deltas(
@@ -152,43 +155,47 @@ class LLM:
     ) -> Generator[Generation]:
         """Keeps the engine full, but makes sequences only as their turn comes near."""
         outputs: SimpleQueue[IndexedOutput] = SimpleQueue()
-        running: dict[int, tuple[OutputProcessor, ProcessedRequest]] = {}
+        running: dict[int, OutputProcessor] = {}
+        # Each part of the prompts has its own grammar worker, which ends with its last sequence.
+        matchers: weakref.WeakSet[Matcher] = weakref.WeakSet()
         part_size = max(self.settings.max_running // request.n, 1)
-        request_id, next_prompt = object(), 0
-        try:
-            while running or next_prompt < len(prompts):
-                if len(running) <= self.settings.max_running and next_prompt < len(prompts):
-                    part = self._input_processor.process(
-                        request,
-                        prompts[next_prompt : next_prompt + part_size],
-                        outputs.put,
-                        _NEVER,
-                        first_index=next_prompt * request.n,
-                        request_id=request_id,
-                    )
-                    next_prompt += part_size
-                    running |= {answer.index: (answer, part) for answer in part.answers}
-                    self._engine.add(*part.sequences)
-                    continue
+        request_id = object()
 
+        def start_part(first: int) -> None:
+            part = self._input_processor.process(
+                request,
+                prompts[first : first + part_size],
+                outputs.put,
+                _NEVER,
+                first_index=first * request.n,
+                request_id=request_id,
+            )
+            if part.matcher:
+                matchers.add(part.matcher)
+            running.update((answer.index, answer) for answer in part.answers)
+            self._engine.add(*part.sequences)
+
+        parts_left = deque(range(0, len(prompts), part_size))
+        try:
+            while running or parts_left:
+                if parts_left and len(running) <= self.settings.max_running:
+                    start_part(parts_left.popleft())
+                    continue
                 index, output = self._next_output(outputs)
                 if index not in running:  # the engine ran ahead of a stop string
                     continue
                 if isinstance(output, MoerayError):
-                    raise output
-                answer, part = running[index]
-                delta = answer.process(output)
-                if answer.is_finished:
-                    self._engine.abort(answer.sequence)
-                    del running[index]
-                    if all(each.is_finished for each in part.answers):
-                        part.close()
+                    raise _about_prompt(output, index // request.n, len(prompts))
+                delta = running[index].process(output)
+                if delta.finish_reason:
+                    self._engine.abort(running.pop(index).sequence)
                 yield delta
         finally:
-            for answer, part in running.values():
-                with suppress(Unavailable):
-                    self._engine.abort(answer.sequence)
-                part.close()
+            with suppress(Unavailable):  # it is closed
+                self._engine.abort(*(answer.sequence for answer in running.values()))
+            running.clear()
+            for matcher in list(matchers):
+                matcher.close()
 
     def _next_output(self, outputs: SimpleQueue[IndexedOutput]) -> IndexedOutput:
         while True:
@@ -199,6 +206,13 @@ class LLM:
                     "The engine has stopped: it was closed, its GPU failed, or this process was "
                     "forked. Make a new LLM."
                 )
+
+
+def _about_prompt(error: MoerayError, number: int, num_prompts: int) -> MoerayError:
+    """A copy that names the prompt, if there are several. Other calls may have the same error."""
+    named = type(error).__new__(type(error))
+    named.args = (f"prompts[{number}]: {error}",) if num_prompts > 1 else error.args
+    return named
 
 
 def _shut_down(engine: Engine, input_processor: InputProcessor) -> None:

@@ -13,6 +13,7 @@ from moeray.checkpoint.layout import verify
 from moeray.checkpoint.pinned import PinnedCheckpoint
 from moeray.checkpoint.served_model import ServedModel
 from moeray.checkpoint.tensors import Checkpoint, ServedCheckpoint
+from moeray.checkpoint.version import CheckpointVersion
 from moeray.engine.build import start_engine
 from moeray.engine.cache.budget import host_cache_budget
 from moeray.engine.cache.sizing import size_cache
@@ -22,6 +23,7 @@ from moeray.experts.local import LocalExperts
 from moeray.experts.shard import Shard
 from moeray.kernels.choose import cpu_backend, gpu_backend, gpu_memory, why_no_gpu
 from moeray.kernels.devices import keep_subnormals
+from moeray.kernels.interface import AnyBackend
 from moeray.machine import GIB, release_freed_memory, usable_cores
 from moeray.model.decoder import Decoder
 from moeray.model.spec import CacheSize, ModelSpec
@@ -54,35 +56,19 @@ def start_local_engine(settings: EngineSettings) -> tuple[Engine, InputProcessor
     version = fix_version(model).version
     assert version
 
-    if fit.on_gpu:
-        backend = gpu_backend(model.precision, settings.cuda_graphs)
-    else:
-        backend = cpu_backend(model.precision, usable_cores())
-    shard = Shard(spec, backend, on_device=fit.on_gpu)
-    interrupted = threading.Event()
-
-    def pin() -> PinnedCheckpoint:
-        return PinnedCheckpoint(version, read_once=True)  # each thread needs its own
-
-    def load_experts(layers: NDArray[np.intp]) -> None:
-        experts = np.zeros(spec.grid, np.bool_)
-        experts[layers] = True
-        shard.load(pin(), experts, version=1, is_abandoned=interrupted.is_set)
-
-    def load_decoder() -> Decoder:
-        checkpoint = ServedCheckpoint(pin())
-        decoder = Decoder(checkpoint, spec, fit.cache, settings.step_tokens, backend)
-        checkpoint.confirm()
-        return decoder
-
-    # The experts, the rest of the weights and the tokenizer load at the same time.
+    # Weights load on other threads, since starting a back end resets its thread's OpenMP settings.
     threads = 1 if fit.on_gpu else min(usable_cores(), _MAX_LOADERS) + 1
+    interrupted = threading.Event()
     with ThreadPoolExecutor(threads, initializer=keep_subnormals) as loaders:
         try:
-            decoder_load = loaders.submit(load_decoder)
-            parts = np.array_split(np.arange(len(spec.moe_layers)), threads)
-            expert_loads = [loaders.submit(load_experts, layers) for layers in parts]
-            with pin().metadata_folder() as folder:
+            backend = loaders.submit(_new_backend, model, settings, fit.on_gpu).result()
+            shard = Shard(spec, backend, on_device=fit.on_gpu)
+            decoder_load = loaders.submit(_load_decoder, version, spec, fit, settings, backend)
+            expert_loads = [
+                loaders.submit(_load_experts, version, shard, layers, interrupted)
+                for layers in np.array_split(np.arange(len(spec.moe_layers)), threads)
+            ]
+            with _pin(version).metadata_folder() as folder:
                 input_processor = InputProcessor(folder, spec, fit.cache.positions, lazy=True)
             decoder = decoder_load.result()
             for load in expert_loads:
@@ -94,6 +80,38 @@ def start_local_engine(settings: EngineSettings) -> tuple[Engine, InputProcessor
         loaders.submit(decoder.warm_up, experts).result()
     release_freed_memory()
     return start_engine(decoder, experts, settings, fit.on_gpu), input_processor
+
+
+def _new_backend(model: ServedModel, settings: EngineSettings, on_gpu: bool) -> AnyBackend:
+    if on_gpu:
+        return gpu_backend(model.precision, settings.cuda_graphs)
+    return cpu_backend(model.precision, usable_cores())
+
+
+def _pin(version: CheckpointVersion) -> PinnedCheckpoint:
+    """Each thread needs its own."""
+    return PinnedCheckpoint(version, read_once=True)
+
+
+def _load_decoder(
+    version: CheckpointVersion,
+    spec: ModelSpec,
+    fit: _Fit,
+    settings: EngineSettings,
+    backend: AnyBackend,
+) -> Decoder:
+    checkpoint = ServedCheckpoint(_pin(version))
+    decoder = Decoder(checkpoint, spec, fit.cache, settings.step_tokens, backend)
+    checkpoint.confirm()
+    return decoder
+
+
+def _load_experts(
+    version: CheckpointVersion, shard: Shard, layers: NDArray[np.intp], interrupted: threading.Event
+) -> None:
+    experts = np.zeros(shard.spec.grid, np.bool_)
+    experts[layers] = True
+    shard.load(_pin(version), experts, version=1, is_abandoned=interrupted.is_set)
 
 
 def _fit_to_device(model: ServedModel, spec: ModelSpec, settings: EngineSettings) -> _Fit:

@@ -16,7 +16,7 @@ from moeray.errors import StartupError
 from moeray.settings import EngineSettings
 from moeray.validation import describe
 
-MOST_ACTORS = 1024
+MAX_ACTORS = 1024
 
 Kind = TypeVar("Kind", bound="Settings")
 
@@ -43,14 +43,14 @@ class Settings(BaseSettings, EngineSettings):
     expert_actors: int | None = Field(
         None,
         ge=1,
-        le=MOST_ACTORS,
+        le=MAX_ACTORS,
         description="How many actors share the experts. By default one per GPU, or else per "
         "node, and at least two.",
     )
     cpu_actors: int = Field(
         0,
         ge=0,
-        lt=MOST_ACTORS,
+        lt=MAX_ACTORS,
         description="How many of them run on CPUs, beside those on GPUs. Implies --mixed-devices.",
     )
     mixed_devices: bool = Field(
@@ -83,7 +83,7 @@ class Settings(BaseSettings, EngineSettings):
         "enough to survive losing one.",
     )
     max_actors: int | None = Field(
-        None, ge=1, le=MOST_ACTORS, description="Scale by the actors' busy time, up to this many."
+        None, ge=1, le=MAX_ACTORS, description="Scale by the actors' busy time, up to this many."
     )
     failover_timeout: float = Field(
         60,
@@ -141,14 +141,14 @@ class Settings(BaseSettings, EngineSettings):
         names = {field.name for field in fields(PoolSettings)}
         return replace(
             PoolSettings(**self.model_dump(include=names)),
-            expert_actors=self.expert_actors or min(usual, self.max_actors or MOST_ACTORS),
+            expert_actors=self.expert_actors or min(usual, self.max_actors or MAX_ACTORS),
             cpu_actors=self.cpu_actors if gpus else None,
             mixed_devices=self.mixed_devices or self.cpu_actors > 0,
         )
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        most = self.expert_actors or self.max_actors or MOST_ACTORS
+        most = self.expert_actors or self.max_actors or MAX_ACTORS
         if self.grpc_port == self.http_port != 0:
             raise ValueError("the gRPC and HTTP ports must differ")
         if self.api_key and self.api_key == self.admin_key:
@@ -157,7 +157,7 @@ class Settings(BaseSettings, EngineSettings):
             raise ValueError("allowed_origins must be * or such as http://localhost:3000")
         if self.expert_replicas > most:
             raise ValueError("expert_replicas cannot be more than expert_actors")
-        if not (self.min_actors or 1) <= most <= (self.max_actors or MOST_ACTORS):
+        if not (self.min_actors or 1) <= most <= (self.max_actors or MAX_ACTORS):
             raise ValueError("expert_actors must lie between min_actors and max_actors")
         if self.cpu_actors and (self.device == "cpu" or self.cpu_actors >= most):
             raise ValueError("cpu_actors must leave at least one of expert_actors on a GPU")

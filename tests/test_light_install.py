@@ -25,7 +25,7 @@ class HideOtherPackages:
 
 sys.meta_path.insert(0, HideOtherPackages)
 
-from moeray import AsyncClient, Client, Generation, MoerayError
+from moeray import *
 
 async def open_and_close():
     await AsyncClient().close()

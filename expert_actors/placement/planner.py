@@ -16,7 +16,7 @@ _LOAD_PRICE = 0.055
 # As shares of the price of loading one expert:
 _KEEP_PRICE = 0.1  # having it in memory, so that a copy that no longer helps is dropped
 _TEMPERATURE = 0.3  # the loss that the search accepts at first
-_LEAST_GAIN = 0.003
+_MIN_GAIN = 0.003
 _TRIES = 80_000
 
 
@@ -83,6 +83,6 @@ def _improve(
     gain = anneal(layer, table, slots, temperature * price, _TRIES, best)
     found = np.array([np.isin(np.arange(experts), row) for row in best])
     only_drops = found.sum() < held.sum() and not (found & ~held).any()
-    if worthwhile := bool(gain >= _LEAST_GAIN or only_drops):
+    if worthwhile := bool(gain >= _MIN_GAIN or only_drops):
         held[:] = found
     return worthwhile

@@ -9,7 +9,7 @@ from expert_actors.placement.measures import Loads, load_fractions
 
 _LEAST_TOKENS_PER_EXPERT = 50  # with fewer, an imbalance may be chance
 _EVEN_FRACTION = 0.1  # no expert is taken to stay idle
-_LEAST_GAIN = 0.05
+_MIN_GAIN = 0.05
 _PAYBACK_SECONDS = 300
 _LOAD_BYTES_PER_SECOND = 5e8
 _ALIKE_SPEEDS = 0.8
@@ -80,7 +80,7 @@ def is_worth_moving(before: float, after: float, max_utilization: float, moved_b
     """Whether going from one imbalance to another soon saves the time that the loading takes."""
     gain = 1 - after / before
     saved_seconds = gain * max_utilization * _PAYBACK_SECONDS
-    return gain >= _LEAST_GAIN and saved_seconds > moved_bytes / _LOAD_BYTES_PER_SECOND
+    return gain >= _MIN_GAIN and saved_seconds > moved_bytes / _LOAD_BYTES_PER_SECOND
 
 
 def autoscale(utilizations: list[float], fewest: int, most: int) -> int:

@@ -73,6 +73,8 @@ def replace_lone_surrogates(value: Any) -> Any:
 
 
 def _prompt_fields(prompt: Any) -> dict[str, Any]:
+    if isinstance(prompt, Mapping):
+        raise TypeError("a chat must be a list of messages, and prompts a list of chats")
     if isinstance(prompt, str):
         return {"text": replace_lone_surrogates(prompt)}
     if len(prompt) > 0 and isinstance(prompt[0], Mapping):

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +23,8 @@ class DeviceThread:
 
     def __init__(self) -> None:
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._wake = threading.Event()
+        # Unlike an Event, this is safe in a finalizer, which may run on the thread itself.
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -35,13 +37,13 @@ class DeviceThread:
         """Run `function` on the thread. It should take no longer than a step does."""
         future: Future[Result] = Future()
         self._calls.append((function, future))
-        self._wake.set()
+        self._wake()
         return future
 
     def stop(self) -> None:
         """End the thread, once the work in hand is done."""
         self._stopping = True
-        self._wake.set()
+        self._wake()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -68,10 +70,15 @@ class DeviceThread:
                 self._sleep()
 
     def _sleep(self) -> None:
-        if not self._wake.wait(IDLE_SECONDS):
+        try:
+            self._wake_ups.get(timeout=IDLE_SECONDS)
+        except Empty:
             self._on_idle()
-            self._wake.wait()
-        self._wake.clear()
+            self._wake_ups.get()
+
+    def _wake(self) -> None:
+        if self._wake_ups.empty():
+            self._wake_ups.put(None)
 
     def _make_call(self, function: Callable[[], Result], future: Future[Result]) -> None:
         if future.set_running_or_notify_cancel():

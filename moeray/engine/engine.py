@@ -21,7 +21,7 @@ class Engine(DeviceThread):
 
     def add(self, *sequences: Sequence) -> None:
         self.core.add(*sequences)
-        self._wake.set()
+        self._wake()
 
     def abort(self, *sequences: Sequence) -> None:
         self.core.abort(*sequences)
@@ -29,7 +29,7 @@ class Engine(DeviceThread):
     def _work(self) -> bool:
         if len(self.core.scheduler) == 0:
             return False
-        if self.core.step() == 0:  # every sequence waits for its grammar's mask
+        if not self.core.step():
             time.sleep(_MASK_POLL_SECONDS)
         self._stop_if_fatal(self.core.failure)
         return True

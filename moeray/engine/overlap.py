@@ -15,7 +15,7 @@ from moeray.model.batch import ALIGNMENT
 CHOICES = (1, 2, 4)
 _SAMPLES = 3
 _TRIAL_EVERY = 40  # steps
-_LEAST_GAIN = 0.03
+_MIN_GAIN = 0.03
 
 
 class _Timings:
@@ -39,7 +39,7 @@ class _Timings:
     def _handicapped_cost(self, count: int) -> float:
         """Cutting a step has to win clearly, or noise would decide."""
         cost = median(self.costs[count])
-        return cost if count == 1 else cost * (1 + _LEAST_GAIN)
+        return cost if count == 1 else cost * (1 + _MIN_GAIN)
 
 
 class Overlap:

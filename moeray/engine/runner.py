@@ -1,6 +1,5 @@
 """Executes a step: packs its chunks into a batch, runs the decoder, and samples from the logits."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, islice
 
@@ -58,7 +57,8 @@ class ModelRunner:
         for chunk, output in zip(chunks, outputs, strict=True):
             logits = islice(all_logits, len(chunk.scored_positions) + len(chunk.sampled_positions))
             _sample(chunk, logits, output)
-            deque(logits, maxlen=0)  # skips the rows after a rejected guess or an error
+            for _ in logits:  # skip the rows after a rejected guess or an error
+                pass
 
     def _logits(self, hidden: Tensor, rows: list[int]) -> Iterator[Logits]:
         """A few rows at a time, because a long prompt's logits would take gigabytes."""

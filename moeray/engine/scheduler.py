@@ -114,7 +114,7 @@ class Scheduler:
         sequence.unreported_scores += result.prompt_scores
         if result.routing is not None:
             sequence.unreported_routing.append(result.routing)
-        if chunk.draft:
+        if chunk.draft and result.held_logits is None:  # a late mask says nothing of the draft
             sequence.proposer.record(len(chunk.draft), result.num_accepted)
 
         outputs = [_append(sequence, token_id, score) for token_id, score in result.sampled]

@@ -56,8 +56,9 @@ class Device:
         except torch.OutOfMemoryError:
             raise StartupError(
                 f"The GPU has run out of memory: {np.prod(shape) * dtype.itemsize / GIB:.3g} GiB "
-                "more was needed. Lower --kv-cache-gib, --step-tokens or --gpu-memory-gib, end "
-                "other programs that use the GPU, or add GPUs or --cpu-actors."
+                "more was needed. Lower --kv-cache-gib or --step-tokens, or end other programs "
+                "that use the GPU. A server can also take more GPUs, --cpu-actors, or a lower "
+                "--gpu-memory-gib."
             ) from None
 
     def copy(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

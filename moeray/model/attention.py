@@ -5,7 +5,7 @@ from moeray.kernels.interface import AnyBackend
 from moeray.model.activations import Activations
 from moeray.model.linear import pack_linear
 from moeray.model.norm import span_norm
-from moeray.model.paged_attention import PagedAttention, PageTable
+from moeray.model.paged_attention import DevicePageTable, PagedAttention
 
 
 class Attention:
@@ -25,7 +25,7 @@ class Attention:
                 weights = [tensors.q_norm] * attn.spec.heads + [tensors.k_norm] * attn.spec.kv_heads
             self._qk_norm = span_norm(backend, weights, epsilon)
 
-    def forward(self, x: Activations, page_table: PageTable) -> None:
+    def forward(self, x: Activations, page_table: DevicePageTable) -> None:
         """From `x.normed` to `x.output`, both [rows, hidden]."""
         qkv = x.scratch("qkv", self.attn.spec.qkv_width)
         self._backend.linear(x.normed, self._qkv_proj, qkv)

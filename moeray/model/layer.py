@@ -16,7 +16,7 @@ from moeray.model.mla import MLAAttention
 from moeray.model.mlp import MLP
 from moeray.model.moe import MoEBlock
 from moeray.model.norm import RMSNorm
-from moeray.model.paged_attention import PagedAttention, PageTable
+from moeray.model.paged_attention import DevicePageTable, PagedAttention
 from moeray.model.spec import ModelSpec
 
 
@@ -25,7 +25,7 @@ class MicroBatch:
     """A run of a batch's rows on its way through the layers. Most often it is the whole batch."""
 
     activations: Activations
-    page_tables: Mapping[int | None, PageTable]  # for the layers of each window
+    page_tables: Mapping[int | None, DevicePageTable]  # for the layers of each window
     shape: Hashable | None  # the same for micro-batches that can replay each other's kernel calls
     pending_combine: Callable[[], None] | None = None
 

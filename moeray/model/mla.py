@@ -12,7 +12,7 @@ from moeray.kernels.interface import AnyBackend
 from moeray.model.activations import Activations
 from moeray.model.linear import pack_linear
 from moeray.model.norm import span_norm
-from moeray.model.paged_attention import PagedAttention, PageTable
+from moeray.model.paged_attention import DevicePageTable, PagedAttention
 
 
 class MLAAttention:
@@ -50,7 +50,7 @@ class MLAAttention:
         self._expand_v = backend.pack_by_head(kv_b_proj[:, nope_dim:])
         self._o_proj = pack_linear(backend, tensors.o_proj)
 
-    def forward(self, x: Activations, page_table: PageTable) -> None:
+    def forward(self, x: Activations, page_table: DevicePageTable) -> None:
         """From `x.normed` to `x.output`, both [rows, hidden]."""
         backend, spec = self._backend, self.attn.spec
         qkv = x.scratch("qkv", spec.qkv_width)  # each head's absorbed query, then the one key

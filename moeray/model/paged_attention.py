@@ -7,7 +7,7 @@ from moeray.kernels.interface import AnyBackend
 from moeray.model.activations import Activations
 from moeray.model.spec import AttentionSpec, RopeSpec
 
-PageTable = object  # in the back end's own layout
+DevicePageTable = object  # in the back end's own layout
 
 
 class PagedAttention:
@@ -27,7 +27,7 @@ class PagedAttention:
         self._cos_sin = cos_sin
         self._backend = backend
 
-    def forward(self, qkv: Tensor, page_table: PageTable, x: Activations) -> Tensor:
+    def forward(self, qkv: Tensor, page_table: DevicePageTable, x: Activations) -> Tensor:
         """From [rows, qkv_width] to [rows, heads * v_head_dim]. It caches the keys and values."""
         attended: Tensor = x.scratch("attended", self.spec.output_width)
         self._backend.rope_and_cache(qkv, self._cos_sin, page_table, self.kv_cache)

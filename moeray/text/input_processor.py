@@ -72,11 +72,14 @@ class InputProcessor:
         check_ids(token_ids, self._vocab_size)
         return self.tokenizer.decode(token_ids, special=True)
 
+    def check_options(self, request: GenerationRequest) -> None:
+        check_ids([*request.logit_bias, *request.stop_token_ids], self._vocab_size)
+
     def check_prompts(
         self, request: GenerationRequest, cancelled: threading.Event
     ) -> list[TokenizedPrompt]:
         """Tokenise its prompts, and refuse it if the model cannot answer them."""
-        check_ids([*request.logit_bias, *request.stop_token_ids], self._vocab_size)
+        self.check_options(request)
         prompts = []
         for given in request.prompts:
             if cancelled.is_set():

@@ -20,7 +20,7 @@ from expert_actors.placement.measures import (
 from moeray.errors import InvalidRequest
 from moeray.validation import describe
 from router_service.cli.flags import AsJson
-from router_service.settings import MOST_ACTORS
+from router_service.settings import MAX_ACTORS
 
 _Count = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _LoadsFile = Annotated[list[Annotated[list[_Count], Field(min_length=1)]], Field(min_length=1)]
@@ -32,7 +32,7 @@ class _PlanFile(BaseModel):
 
 def plan(
     loads: Annotated[Path, typer.Option(help="A JSON file of tokens, as [layer][expert].")],
-    actors: Annotated[int, typer.Option(min=1, max=MOST_ACTORS, help="How many actors.")],
+    actors: Annotated[int, typer.Option(min=1, max=MAX_ACTORS, help="How many actors.")],
     slots: Annotated[int, typer.Option(min=1, help="How many experts of a layer each can hold.")],
     replicas: Annotated[int, typer.Option(min=1, help="The fewest copies of each expert.")] = 1,
     current: Annotated[

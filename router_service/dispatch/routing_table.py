@@ -24,7 +24,7 @@ class View:
     table: PoolTable
     peers: tuple[Peer, ...]  # one for each actor
     holds: NDArray[np.bool_]  # [layers, peers, experts], without the suspects
-    whole: list[bool]  # for each layer, whether all its experts have a holder
+    whole: list[bool]  # for each layer, whether all its experts have an actor
 
 
 class RoutingTable:
@@ -84,7 +84,7 @@ class RoutingTable:
             self._refresh(self.view.table)
 
     def wait_for(self, layer: int) -> View:
-        """A view in which all of `layer`'s experts have a holder."""
+        """A view in which all of `layer`'s experts have an actor."""
         while not (view := self.view).whole[layer]:
             with self._changed:
                 if problem := self.problem:

@@ -63,9 +63,8 @@ class RouterDeployment(GrpcApi):
 
 def router_place(on_head: bool, on_gpu: bool) -> dict[str, Any]:
     """Ray's options. Unless it is `on_head`, a router may be on any node that Ray computes on."""
-    return (ON_HEAD if on_head else {"num_cpus": 0.001}) | {
-        "num_gpus": ROUTER_GPU_FRACTION * on_gpu
-    }
+    node = ON_HEAD if on_head else {"num_cpus": 0.001}
+    return node | {"num_gpus": ROUTER_GPU_FRACTION if on_gpu else 0}
 
 
 def build_application(

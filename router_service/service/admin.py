@@ -18,7 +18,7 @@ from router_service.metrics.pool import PoolMetrics
 from router_service.metrics.requests import RequestMetrics
 from router_service.planning.plan import Plan
 from router_service.service.admission import Admission
-from router_service.settings import MOST_ACTORS, Settings
+from router_service.settings import MAX_ACTORS, Settings
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class AdminService:
         )
 
     async def scale(self, actors: int) -> None:
-        fewest, most = self.settings.min_actors or 1, self.settings.max_actors or MOST_ACTORS
+        fewest, most = self.settings.min_actors or 1, self.settings.max_actors or MAX_ACTORS
         if not fewest <= actors <= most:
             raise InvalidRequest(f"The pool can have from {fewest} to {most} actors, not {actors}.")
         await self.pool.scale(actors)

@@ -76,7 +76,7 @@ def test_a_failed_step_fails_its_requests_and_only_cuda_ends_the_thread(folder, 
     with local_server(folder) as server:
         runner = server.engine.core.runner
         runner.execute = fail
-        with pytest.raises(MoerayError, match="The server failed with"):
+        with pytest.raises(MoerayError, match="moeray failed with"):
             server.generate(text="a")
         del runner.execute
         if is_fatal:

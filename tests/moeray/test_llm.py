@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -101,6 +102,31 @@ def test_a_stream_adds_up_to_the_answer_and_closing_it_cancels(llm):
     assert is_idle(llm)
 
 
+def test_a_stream_may_be_collected_in_the_middle_of_the_scheduler(llm, monkeypatch):
+    streams = [llm.stream("a", **ENDLESS)]
+    next(streams[0])
+    pages = llm._engine.core.scheduler.pages
+    advance = pages.advance
+    monkeypatch.setattr(pages, "advance", lambda *given: streams.clear() or advance(*given))
+    wait_until(lambda: is_idle(llm))
+    assert llm.generate("a", max_tokens=1).token_ids
+
+
+def test_a_batch_keeps_only_the_sequences_that_run_or_are_next(llm, monkeypatch):
+    """One answer in each four is long."""
+    alive, counts, add = weakref.WeakSet(), [], llm._engine.add
+
+    def counting_add(*sequences):
+        sequences[0].max_tokens = 100
+        alive.update(sequences)
+        counts.append(len(alive))
+        add(*sequences)
+
+    monkeypatch.setattr(llm._engine, "add", counting_add)
+    llm.generate_many(["a"] * 40, max_tokens=1, ignore_eos=True, use_tqdm=False)
+    assert max(counts) <= 3 * 4  # running, waiting, and those of the step in hand
+
+
 def test_threads_share_it(llm):
     with ThreadPoolExecutor(8) as threads:
         together = list(threads.map(lambda request: bits(ask(llm, request)), REQUESTS[:8]))
@@ -124,6 +150,9 @@ def test_a_bad_prompt_is_named_before_any_other_runs(llm):
         ([], {}, "must be a list"),
         (["a"], {"temperature": -1}, "^temperature"),
         (["a"], {"max_new_tokens": 1}, "max_new_tokens"),
+        ([5, "a"], {}, r"^prompts\[0\]"),
+        (["a", "b"], {"logit_bias": {9999: 1}}, "^Token id"),
+        ([{"role": "user", "content": "Hi"}], {}, "a list of chats"),
         (["a"], {"regex": "("}, "format"),
     ]:
         with pytest.raises(InvalidRequest, match=message):
