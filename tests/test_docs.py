@@ -18,6 +18,10 @@ FENCED_CODE = re.compile(r"^ *```\w*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 INLINE_CODE = re.compile(r"`([^`]+)`")
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 
+each_page = pytest.mark.parametrize(
+    "page", [README, ROOT / "CHANGELOG.md", *DOCS], ids=lambda page: page.name
+)
+
 
 def flags_of(command):
     names = (name for option in command.params for name in option.opts + option.secondary_opts)
@@ -31,6 +35,12 @@ ALL_FLAGS = flags_of(CLI).union(*FLAGS_BY_COMMAND.values())
 
 def prose(page):
     return FENCED_CODE.sub("", page.read_text())
+
+
+def anchors(page):
+    """The ids that GitHub gives the page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def relative_links(page):
@@ -64,6 +74,17 @@ def our_names_in_vllm_table(heading):
     names = set(INLINE_CODE.findall(" ".join(cells)))
     assert names, f"There is no table under {heading!r}."
     return names
+
+
+@each_page
+def test_relative_links_and_anchors_resolve(page):
+    broken = []
+    for link in relative_links(page):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
 
 
 def test_the_readme_links_to_every_page():
