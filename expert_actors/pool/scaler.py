@@ -66,6 +66,7 @@ class Scaler:
             if not self._capacity.keeps_room(now, fewer):
                 return
         self._state.wanted_actors = wanted
+        self.start_draining(leaving)
         text = "Scaling from %d to %d actors, because they were busy %.0f%% of the time."
         logger.info(text, size, wanted, 100 * sum(utilizations) / size)
 
@@ -113,7 +114,9 @@ class Scaler:
         for actor in self._manager.actors.values():
             if actor.is_draining:
                 self._manager.set_draining(actor, False)
+        self.start_draining(self.surplus(wanted))  # or the next command would count on them
         state.placed_for.clear()
+        state.save(self._cluster)
         self.request_devices()
 
     def _shortfall(self, wanted: int, leaving: list[ManagedActor]) -> str | None:
@@ -128,7 +131,7 @@ class Scaler:
         gpus, cpu_actors = sum(devices_by_node(nodes, gpus=True).values()), self._state.cpu_actors
         if cpu_actors is not None and added > 0 and wanted > cpu_actors + ACTORS_PER_GPU * gpus:
             return no_gpu_left(gpus)
-        if not leaving:
+        if added >= 0 and not leaving:  # while actors are lost, it can shrink with none leaving
             return None
         remaining = self._started_without(leaving)
         return self._capacity.shortfall(remaining, self._settings.expert_replicas)
