@@ -82,11 +82,9 @@ class Mover:
 
     async def publish(self) -> None:
         """Has the actors hold what their stores have gained, and tells the routers what is new."""
-        state = self._state
-        stores = {info.store for info in state.actors.values()}
-        state.contents = {s: experts for s, experts in state.contents.items() if s in stores}
+        self._track_stores()
         self._held = {n: held for n, held in self._held.items() if n in self._manager.actors}
-        state.repair.note_missing(int(self.missing().sum()))
+        self._state.repair.note_missing(int(self.missing().sum()))
         idle = [actor for actor in self._manager.answering() if not actor.is_loading]
         await gather_or_cancel(self._hold_more(actor) for actor in idle)
         self._publish_if_changed()
@@ -104,7 +102,7 @@ class Mover:
                 self._state.version += 1  # past that of any load that was given up
                 self._state.save(self._cluster)
                 await actors[0].client.keep_only(self.contents(store), self._state.version)
-            self._unfreed.discard(store)
+                self._unfreed.discard(store)
 
     async def retire(self, actors: list[ManagedActor]) -> None:
         """Ends actors whose experts others have."""
@@ -120,6 +118,16 @@ class Mover:
         finally:
             for actor in actors:
                 actor.client.kill()
+
+    def _track_stores(self) -> None:
+        """Forgets the stores that have no actor left, and takes note of new ones.
+
+        A store that is new here need not be empty. An earlier supervisor may have begun to fill it,
+        or its actor may have joined it just as the last of its other actors died.
+        """
+        stores = {info.store for info in self._state.actors.values()}
+        self._unfreed = (self._unfreed & stores) | (stores - self._state.contents.keys())
+        self._state.contents = {store: self.contents(store) for store in stores}
 
     async def _move_wave(self, target: Mapping[str, ExpertMask], urgent: bool) -> None:
         self._unfreed.update(target)
