@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from moeray.kernels.interface import Rows
 
 # Hops have the default thread. Orders keep their sequence on another, and pings never queue.
-_THREADS = {"orders": 1, "pings": 1}
+_CONCURRENCY_GROUPS = {"orders": 1, "pings": 1}
 _ORPHAN_CHECK_SECONDS = 5
 
 _control_call = ray.method(concurrency_group="orders")
@@ -145,7 +145,7 @@ def own_device() -> str:
 
 
 def remote_actor_class() -> Any:
-    options: Any = {"concurrency_groups": _THREADS}
+    options: Any = {"concurrency_groups": _CONCURRENCY_GROUPS}
     return ray.remote(**options)(ExpertActor)
 
 

@@ -26,7 +26,7 @@ _KEEPER_PREFIX = "checkpoint-keeper-"
 _CHECK_SECONDS = 5
 _START_SECONDS = 20  # a keeper that takes longer is not waited for
 # How long a keeper of replaced files waits for an actor to return. It keeps an idle machine up.
-_LONELY_SECONDS = 300
+_UNUSED_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,15 @@ class CheckpointKeeper:
             self._checkpoint.pin()
 
     def _end_when_unneeded(self, namespace: str) -> None:
-        lonely = 0
+        unused_seconds = 0
         while not pool_has_ended(namespace):
             time.sleep(_CHECK_SECONDS)
             with self._pinning:
-                lonely = 0 if self._checkpoint.is_shared() else lonely + _CHECK_SECONDS
-                if lonely and (
-                    lonely > _LONELY_SECONDS or not self._checkpoint.has_replaced_files()
+                unused_seconds = (
+                    0 if self._checkpoint.is_shared() else unused_seconds + _CHECK_SECONDS
+                )
+                if unused_seconds and (
+                    unused_seconds > _UNUSED_SECONDS or not self._checkpoint.has_replaced_files()
                 ):
                     break
         os._exit(0)

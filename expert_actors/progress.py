@@ -9,7 +9,7 @@ import psutil
 
 from moeray.checkpoint.files import ModelFiles
 
-_CPU_STEP_SECONDS = 0.1  # a thread that only polls takes minutes to use this much
+_CPU_TICK_SECONDS = 0.1  # a thread that only polls takes minutes to use this much
 
 
 class Progress:
@@ -34,13 +34,13 @@ class Progress:
             self._starting_thread = self._downloads = None
 
     def read(self) -> int:
-        return self.experts_read + self._cpu_steps() + self._downloaded_blocks()
+        return self.experts_read + self._cpu_ticks() + self._downloaded_blocks()
 
-    def _cpu_steps(self) -> int:
+    def _cpu_ticks(self) -> int:
         with suppress(OSError):  # a heartbeat must not fail for want of a descriptor
             for thread in psutil.Process().threads() if self._starting_thread else []:
                 if thread.id == self._starting_thread:
-                    return int((thread.user_time + thread.system_time) / _CPU_STEP_SECONDS)
+                    return int((thread.user_time + thread.system_time) / _CPU_TICK_SECONDS)
         return 0
 
     def _downloaded_blocks(self) -> int:

@@ -37,7 +37,7 @@ class Link(Protocol):
 
     name: str
 
-    def send(self, batch: HopInput, groups: Groups) -> None:
+    def send(self, hop: HopInput, groups: Groups) -> None:
         """Start the actor on its `groups`, without waiting for it."""
 
     def receive(self, timeout: float) -> Reply:

@@ -31,16 +31,16 @@ class ObjectStoreLink:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
-    def send(self, batch: HopInput, groups: Groups) -> None:
-        header = _REQUEST.pack(batch.layer, len(groups.sizes), len(groups.tokens))
+    def send(self, hop: HopInput, groups: Groups) -> None:
+        header = _REQUEST.pack(hop.layer, len(groups.sizes), len(groups.tokens))
         try:
-            hidden, places = batch.stored = batch.stored or _store(batch)
-            request = header + groups.sizes.tobytes() + places[groups.tokens].tobytes()
+            hidden, positions = hop.stored = hop.stored or _put_rows(hop)
+            request = header + groups.sizes.tobytes() + positions[groups.tokens].tobytes()
             arguments = [request + hidden] if isinstance(hidden, bytes) else [request, hidden]
             self._pending = self._actor.run.remote(*arguments)
         except Exception as error:  # Ray raises built-in errors as well as its own
             raise _link_error(error) from None
-        self._dtype, self._width = batch.hidden.dtype, batch.hidden.shape[1]
+        self._dtype, self._width = hop.hidden.dtype, hop.hidden.shape[1]
 
     def receive(self, timeout: float) -> Reply:
         try:
@@ -76,11 +76,11 @@ def _link_error(error: Exception) -> LinkError:
     return kind(f"Ray reports {type(cause).__name__}")
 
 
-def _store(batch: HopInput) -> tuple[Any, Indices]:
+def _put_rows(hop: HopInput) -> tuple[Any, Indices]:
     """The rows that the node wants, and where each token is among them."""
-    wanted = np.zeros(len(batch.hidden), np.bool_)
-    wanted[np.concatenate(batch.wanted)] = True
-    rows = _pack(batch.hidden[wanted])
+    wanted = np.zeros(len(hop.hidden), np.bool_)
+    wanted[np.concatenate(hop.wanted)] = True
+    rows = _pack(hop.hidden[wanted])
     return rows if isinstance(rows, bytes) else ray.put(rows), wanted.cumsum(dtype=np.int32) - 1
 
 

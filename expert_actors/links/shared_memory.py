@@ -84,13 +84,13 @@ class SharedMemoryLink:
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
 
-    def send(self, batch: HopInput, groups: Groups) -> None:
-        extent = len(batch.hidden), len(groups.sizes), len(groups.tokens)
+    def send(self, hop: HopInput, groups: Groups) -> None:
+        extent = len(hop.hidden), len(groups.sizes), len(groups.tokens)
         views = self._buffer.views(*extent)
-        views.hidden[...] = batch.hidden
+        views.hidden[...] = hop.hidden
         views.groups.sizes[...], views.groups.tokens[...] = groups.sizes, groups.tokens
         self._sequence, self._out = self._sequence + 1, views.out
-        request = _REQUEST.pack(self._sequence, batch.layer, *extent)
+        request = _REQUEST.pack(self._sequence, hop.layer, *extent)
         try:
             self._socket.send(request, socket.MSG_NOSIGNAL)
         except OSError as error:

@@ -133,8 +133,8 @@ def anneal(
 
         cost = _replace(layer, one, old, new) + _replace(layer, two, theirs, back)
         new_busiest, new_norm = _measure(layer.times)
-        state, luck = _draw(state, 1 << 30)
-        allowance = temperature * (1 - attempt / tries) ** 2 * -math.log((luck + 1) / (1 << 30))
+        state, chance = _draw(state, 1 << 30)
+        allowance = temperature * (1 - attempt / tries) ** 2 * -math.log((chance + 1) / (1 << 30))
         if new_norm - norm + cost > allowance:
             _replace(layer, one, new, old)
             _replace(layer, two, back, theirs)

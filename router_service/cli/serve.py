@@ -9,7 +9,7 @@ import typer
 
 from router_service.cli.terminal import announce, printable
 from router_service.cli.views import describe_context, describe_precision, describe_resilience
-from router_service.launch.server import Running, running_server
+from router_service.launch.server import RunningServer, running_server
 from router_service.settings import Settings, load_settings
 
 
@@ -24,7 +24,7 @@ def serve(config: Path | None, **flags: Any) -> None:
         running.wait()
 
 
-def _banner(running: Running) -> str:
+def _banner(running: RunningServer) -> str:
     ports = running.ports
     with running.client() as client:
         status = client.status()

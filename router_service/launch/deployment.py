@@ -61,7 +61,7 @@ class RouterDeployment(GrpcApi):
         return build_http_app(self.router, replica_http_addresses)
 
 
-def router_place(on_head: bool, on_gpu: bool) -> dict[str, Any]:
+def router_options(on_head: bool, on_gpu: bool) -> dict[str, Any]:
     """Ray's options. Unless it is `on_head`, a router may be on any node that Ray computes on."""
     node = ON_HEAD if on_head else {"num_cpus": 0.001}
     return node | {"num_gpus": ROUTER_GPU_FRACTION if on_gpu else 0}
@@ -70,13 +70,13 @@ def router_place(on_head: bool, on_gpu: bool) -> dict[str, Any]:
 def build_application(
     plan: Plan, settings: Settings, on_head: bool, variables: dict[str, str], **options: Any
 ) -> serve.Application:
-    place = router_place(on_head, plan.router_on_gpu)
+    ray_options = router_options(on_head, plan.router_on_gpu)
     deployment = serve.deployment(
         serve.ingress()(RouterDeployment),
         name="Router",
         num_replicas=plan.pool.routers,
         max_replicas_per_node=1,
-        ray_actor_options=place | {"runtime_env": {"env_vars": variables}},
+        ray_actor_options=ray_options | {"runtime_env": {"env_vars": variables}},
         # Serve would queue past this. The service refuses instead, and health checks get through.
         max_ongoing_requests=1 << 20,
         max_constructor_retry_count=1,

@@ -70,13 +70,13 @@ def check_listeners(ports: Ports, processes: Collection[int]) -> None:
 
 def _bind(host: str, port: int, flag: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    holder = socket.socket(family)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    bound = socket.socket(family)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        holder.bind((host, port))
-        return holder
+        bound.bind((host, port))
+        return bound
     except (OSError, TypeError) as error:
-        holder.close()
+        bound.close()
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartupError(f"Port {port} is taken. Choose another with {flag}.") from None
         reason = getattr(error, "strerror", error)

@@ -20,7 +20,7 @@ from expert_actors.nodes import ON_HEAD, live_nodes
 from expert_actors.ray_internals import HEAD_RESOURCE
 from moeray.errors import MoerayError, StartupError
 from router_service.launch.application import count_devices
-from router_service.launch.deployment import build_application, router_place
+from router_service.launch.deployment import build_application, router_options
 from router_service.launch.worker_setup import worker_variables
 from router_service.planning.plan import Plan
 from router_service.service.access import secure_settings
@@ -33,8 +33,8 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     try:
         settings, nodes = _run(_read_settings, ON_HEAD, arguments)
         _wait_for_nodes(nodes)
-        place, on_head = _choose_nodes(settings)
-        if (plan := _run(_plan, place, settings)).remark:  # which nobody would see in a log
+        ray_options, on_head = _choose_nodes(settings)
+        if (plan := _run(_plan, ray_options, settings)).remark:  # which nobody would see in a log
             raise StartupError(f"{plan.remark} To serve on CPUs, set 'device: cpu'.")
     except (MoerayError, RayTaskError) as error:  # Serve would try any other kind four times
         raise RayServeException(str(explain(error))) from None
@@ -55,9 +55,9 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     )
 
 
-def _run(function: Any, place: dict[str, Any], *arguments: object) -> Any:
+def _run(function: Any, ray_options: dict[str, Any], *arguments: object) -> Any:
     """In a process of its own, which takes the memory of its libraries away with it."""
-    return ray.get(ray.remote(max_calls=1, **place)(function).remote(*arguments))
+    return ray.get(ray.remote(max_calls=1, **ray_options)(function).remote(*arguments))
 
 
 def _read_settings(arguments: dict[str, Any]) -> tuple[Settings, int]:
@@ -90,7 +90,7 @@ def _choose_nodes(settings: ClusterSettings) -> tuple[dict[str, Any], bool]:
             f"Each router needs a node with a {kind}. There are {len(fit)}, for {settings.routers}."
         )
     on_head = settings.routers == 1 and any(HEAD_RESOURCE in node for node in fit)
-    return router_place(on_head, kind == "GPU"), on_head
+    return router_options(on_head, kind == "GPU"), on_head
 
 
 def _plan(settings: ClusterSettings) -> Plan:

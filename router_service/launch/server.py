@@ -33,7 +33,7 @@ from router_service.settings import Settings
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningServer:
     ports: Ports
     logs: Path | None  # None on a cluster, which has its own
     settings: Settings
@@ -53,7 +53,7 @@ class Running:
 
 
 @contextmanager
-def running_server(settings: Settings, announce: Callable[[str], None]) -> Iterator[Running]:
+def running_server(settings: Settings, announce: Callable[[str], None]) -> Iterator[RunningServer]:
     """Serve for the length of the block. `announce` is told of each stage of the start."""
     configure_logging(settings.log_level)
     collect_garbage_rarely()
@@ -77,7 +77,7 @@ def running_server(settings: Settings, announce: Callable[[str], None]) -> Itera
         stack.callback(ignore_stop_signals)
         check_listeners(ports, [] if settings.ray_address else _own_processes())
         try:
-            yield Running(ports, logs, settings)
+            yield RunningServer(ports, logs, settings)
         except Terminated:
             tell_workers_of_stop()
             interrupt_on_stop_signals()  # another signal cuts the wait short
