@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -24,15 +24,18 @@ if TYPE_CHECKING:
     from moeray.experts.shard import Shard
     from moeray.kernels.interface import Rows
 
-# Hops have the default thread. Orders keep their sequence on another, and pings never queue.
-_CONCURRENCY_GROUPS = {"orders": 1, "pings": 1}
+# Hops have the default thread. Control calls run in order on another, and pings never queue.
+_CONCURRENCY_GROUPS = {"control": 1, "pings": 1}
 _ORPHAN_CHECK_SECONDS = 5
 
-_control_call = ray.method(concurrency_group="orders")
+_control_call = ray.method(concurrency_group="control")
 
 
 class ExpertActor:
-    """torch and Numba are imported inside methods, because the supervisor imports this too."""
+    """The process that runs a shard of the experts for routers, as the supervisor tells it to.
+
+    torch and Numba are imported inside methods, because the supervisor imports this module too.
+    """
 
     def __init__(self, model: ServedModel, on_gpu: bool, namespace: str) -> None:
         self._model = model
@@ -41,7 +44,7 @@ class ExpertActor:
         self._checkpoint = open_checkpoint(model)
         self._shard: Shard
         self._threads = 1
-        self._abandoned: set[str] = set()  # tickets of loads
+        self._abandoned: set[str] = set()  # ids of loads
         self._progress = Progress()
         os.environ["NUMBA_NUM_THREADS"] = str(usable_cores())
         threading.Thread(target=_end_with_supervisor, args=(namespace,), daemon=True).start()
@@ -54,7 +57,7 @@ class ExpertActor:
 
     @ray.method(concurrency_group="pings")
     def abandon(self, load_id: str) -> None:
-        """Cut a load short, so that a repair does not queue behind it."""
+        """Cuts a load short, so that a repair does not queue behind it."""
         self._abandoned.add(load_id)
 
     @_control_call
@@ -65,7 +68,7 @@ class ExpertActor:
 
     @_control_call
     def prepare(self, urgent: bool) -> None:
-        """The slow part of a start. It fetches the whole checkpoint, so that no repair has to."""
+        """Compiles the kernels, and fetches the whole checkpoint so that no repair has to."""
 
         @self._progress.starting(self._model.files)
         def work() -> None:
@@ -75,17 +78,17 @@ class ExpertActor:
                 from moeray.experts.shard import warm_up
                 from moeray.kernels.choose import cpu_backend, gpu_backend
 
-                precision = model.precision
-                self._backend = (
-                    gpu_backend(precision) if self._on_gpu else cpu_backend(precision, 1)
-                )
+                if self._on_gpu:
+                    self._backend = gpu_backend(model.precision)
+                else:
+                    self._backend = cpu_backend(model.precision, 1)
                 warm_up(model.spec, self._backend, model.step_tokens)
 
-        work() if urgent else run_at_low_priority(work)
+        _run(work, urgent)
 
     @_control_call
     def join(self, info: ActorInfo, stores: Sequence[StoreAddress]) -> ActorInfo:
-        """Open one of `stores` or a new one, start answering links, and complete `info`."""
+        """Opens one of `stores` or a new one, starts answering links, and completes `info`."""
         from expert_actors.links.shared_memory import listen
         from moeray.experts.shard import Shard
         from moeray.kernels.choose import gpu_memory
@@ -107,6 +110,8 @@ class ExpertActor:
 
     @_control_call
     def load(self, experts: ExpertMask, version: int, urgent: bool, load_id: str) -> None:
+        """Reads `experts` into the store, for placement `version`. Hops go on meanwhile."""
+
         def is_abandoned() -> bool:
             self._progress.experts_read += 1  # the shard asks this once for each expert
             return load_id in self._abandoned
@@ -115,12 +120,13 @@ class ExpertActor:
             self._shard.load(self._checkpoint, experts, version, is_abandoned)
 
         try:
-            work() if urgent else run_at_low_priority(work)
+            _run(work, urgent)
         finally:
             self._abandoned.discard(load_id)
 
     @_control_call
     def hold(self, experts: ExpertMask, threads: int) -> None:
+        """Accepts hops for exactly `experts`. When this returns, no hop uses any other."""
         from moeray.kernels.choose import cpu_backend
 
         self._shard.hold(experts)
@@ -130,6 +136,7 @@ class ExpertActor:
 
     @_control_call
     def keep_only(self, experts: ExpertMask, version: int) -> None:
+        """Frees the store's other experts, unless it has since loaded for a later `version`."""
         run_at_low_priority(partial(self._shard.store.keep_only, experts.ravel(), version))
 
     def run(self, request: bytes, stored: "Rows | None" = None) -> "Payload":
@@ -140,7 +147,7 @@ class ExpertActor:
 
 
 def own_device() -> str:
-    """Where Ray has pinned this process."""
+    """The device that Ray has pinned this process to."""
     return next((f"gpu:{number}" for number in ray.get_gpu_ids()), "cpu")
 
 
@@ -149,8 +156,15 @@ def remote_actor_class() -> Any:
     return ray.remote(**options)(ExpertActor)
 
 
+def _run(work: Callable[[], None], urgent: bool) -> None:
+    if urgent:
+        work()
+    else:
+        run_at_low_priority(work)
+
+
 def _end_with_supervisor(namespace: str) -> None:
-    """Actors outlive a supervisor that is restarting."""
+    """Ends this process once the supervisor is gone for good, and not while it restarts."""
     time.sleep(_ORPHAN_CHECK_SECONDS)
     while not pool_has_ended(namespace):
         time.sleep(_ORPHAN_CHECK_SECONDS)

@@ -15,6 +15,6 @@ def low_priority_threads(count: int) -> ThreadPoolExecutor:
 
 
 def run_at_low_priority(work: Callable[[], Result]) -> Result:
-    """It gets a thread of its own, because a thread cannot take its priority back."""
+    """Runs `work` on a new thread, because a thread cannot take its priority back."""
     with low_priority_threads(1) as thread:
         return thread.submit(work).result()

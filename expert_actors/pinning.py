@@ -45,7 +45,9 @@ class ClusterFindings:
 
     def setdefault(self, key: str, value: str) -> str:
         existed = kv_put(self.prefix + key, value.encode(), overwrite=False)
-        return (self.get(key) or value) if existed else value
+        if existed:
+            return self.get(key) or value
+        return value
 
     def __setitem__(self, key: str, value: str) -> None:
         kv_put(self.prefix + key, value.encode())
@@ -71,12 +73,11 @@ class CheckpointKeeper:
         while not pool_has_ended(namespace):
             time.sleep(_CHECK_SECONDS)
             with self._pinning:
-                unused_seconds = (
-                    0 if self._checkpoint.is_shared() else unused_seconds + _CHECK_SECONDS
-                )
-                if unused_seconds and (
-                    unused_seconds > _UNUSED_SECONDS or not self._checkpoint.has_replaced_files()
-                ):
+                if self._checkpoint.is_shared():
+                    unused_seconds = 0
+                    continue
+                unused_seconds += _CHECK_SECONDS
+                if unused_seconds > _UNUSED_SECONDS or not self._checkpoint.has_replaced_files():
                     break
         os._exit(0)
 
@@ -89,7 +90,7 @@ def open_checkpoint(model: ServedModel) -> PinnedCheckpoint:
 
 @contextmanager
 def keeping_on_this_node(model: ServedModel, namespace: str) -> Iterator[None]:
-    """Have the node's keeper pin what this process has. It starts, if need be, during the block."""
+    """Has the node's keeper pin this process's files. A new keeper starts during the block."""
     node, pinned = ray.get_runtime_context().get_node_id(), []
     if HEAD_RESOURCE not in live_nodes()[node]:
         keeper_class: Any = ray.remote(CheckpointKeeper).options(
@@ -107,7 +108,7 @@ def keeping_on_this_node(model: ServedModel, namespace: str) -> Iterator[None]:
 
 
 def release_checkpoint(version: CheckpointVersion, namespace: str) -> None:
-    """End the keepers, and forget the findings."""
+    """Ends the keepers, and forgets the findings."""
     for node in live_nodes():
         with suppress(ValueError):  # it has none
             ray.kill(ray.get_actor(f"{_KEEPER_PREFIX}{node}", namespace))

@@ -22,7 +22,7 @@ class Progress:
 
     @contextmanager
     def starting(self, files: ModelFiles) -> Iterator[None]:
-        """Count the download of `files`, and the time that this thread computes, as in compiling.
+        """Counts the download of `files`, and the time that this thread computes, as in compiling.
 
         The download is watched on the disk, because another process may be the one that makes it.
         """
@@ -37,14 +37,16 @@ class Progress:
         return self.experts_read + self._cpu_ticks() + self._downloaded_blocks()
 
     def _cpu_ticks(self) -> int:
+        if not self._starting_thread:
+            return 0
         with suppress(OSError):  # a heartbeat must not fail for want of a descriptor
-            for thread in psutil.Process().threads() if self._starting_thread else []:
+            for thread in psutil.Process().threads():
                 if thread.id == self._starting_thread:
                     return int((thread.user_time + thread.system_time) / _CPU_TICK_SECONDS)
         return 0
 
     def _downloaded_blocks(self) -> int:
-        """Blocks, since a file that is fetched in parallel has its whole length early."""
+        """Counts disk blocks, since a file that is fetched in parallel has its length early."""
         with suppress(OSError):  # it is not there yet, or a file has just got its final name
             if folder := self._downloads:
                 return sum(path.stat().st_blocks for path in folder.iterdir())

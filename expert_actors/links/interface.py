@@ -28,17 +28,22 @@ class HopInput:
 
 
 class Reply(NamedTuple):
+    """An actor's answer to a hop."""
+
     rows: Rows  # one for each assignment, valid until the link's next hop
     busy_seconds: float
 
 
 class Link(Protocol):
-    """It closes with its last reference, so that no thread closes one that another waits on."""
+    """A router's connection to one actor, which carries one hop at a time.
+
+    It closes with its last reference, so that no thread closes one that another waits on.
+    """
 
     name: str
 
     def send(self, hop: HopInput, groups: Groups) -> None:
-        """Start the actor on its `groups`, without waiting for it."""
+        """Starts the actor on its `groups`, without waiting for it."""
 
     def receive(self, timeout: float) -> Reply:
-        """Wait for the answer, at most `timeout` seconds."""
+        """Waits for the answer, at most `timeout` seconds."""

@@ -24,7 +24,10 @@ _RESPONSE = struct.Struct("d56x")  # busy seconds; then the rows
 
 
 class ObjectStoreLink:
-    """The router's end. Ray pairs each answer with its call, so a late one harms no other hop."""
+    """The router's end of a link through Ray's calls and its object store.
+
+    Ray pairs each answer with its call, so a late one harms no other hop.
+    """
 
     name = "object-store"
 
@@ -34,7 +37,9 @@ class ObjectStoreLink:
     def send(self, hop: HopInput, groups: Groups) -> None:
         header = _REQUEST.pack(hop.layer, len(groups.sizes), len(groups.tokens))
         try:
-            hidden, positions = hop.stored = hop.stored or _put_rows(hop)
+            if hop.stored is None:
+                hop.stored = _put_rows(hop)
+            hidden, positions = hop.stored
             request = header + groups.sizes.tobytes() + positions[groups.tokens].tobytes()
             arguments = [request + hidden] if isinstance(hidden, bytes) else [request, hidden]
             self._pending = self._actor.run.remote(*arguments)
@@ -54,7 +59,7 @@ class ObjectStoreLink:
 
 
 def answer(shard: Shard, request: bytes, stored: Rows | None) -> Payload:
-    """The actor's end."""
+    """Runs one hop at the actor's end of the link."""
     layer, count, assignments = _REQUEST.unpack_from(request)
     body, end = memoryview(request)[_REQUEST.size :], 4 * (2 * count + assignments)
     indices = _unpack(body[:end], np.int32, 1).ravel()
@@ -81,7 +86,10 @@ def _put_rows(hop: HopInput) -> tuple[Any, Indices]:
     wanted = np.zeros(len(hop.hidden), np.bool_)
     wanted[np.concatenate(hop.wanted)] = True
     rows = _pack(hop.hidden[wanted])
-    return rows if isinstance(rows, bytes) else ray.put(rows), wanted.cumsum(dtype=np.int32) - 1
+    positions = wanted.cumsum(dtype=np.int32) - 1
+    if isinstance(rows, bytes):  # they are few enough to travel inside each call
+        return rows, positions
+    return ray.put(rows), positions
 
 
 def _pack(rows: Rows) -> Payload:

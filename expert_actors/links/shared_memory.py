@@ -1,4 +1,7 @@
-"""The link within a node: a buffer that both ends map, and a Unix socket as the doorbell."""
+"""The link within a node: a buffer that both ends map, and a Unix socket as the doorbell.
+
+The socket carries only a few bytes for each hop, which wake the other end.
+"""
 
 import logging
 import mmap
@@ -63,7 +66,10 @@ class _Buffer:
 
 
 class SharedMemoryLink:
-    """The router's end. Each link has a buffer of its own, so a late actor harms no other hop."""
+    """The router's end of a link through shared memory.
+
+    Each link has a buffer of its own, so a late actor harms no other hop.
+    """
 
     name = "shared-memory"
 
@@ -116,7 +122,7 @@ def _link_error(error: Exception, actors_fault: str) -> LinkError:
 
 
 def listen(shard: Shard) -> str:
-    """The actor's end: answer links on background threads. Returns the doorbell's address."""
+    """Answers links at the actor's end, on background threads. Returns the socket's address."""
     doorbell = f"\0moeray-{secrets.token_hex(12)}"  # abstract, so that it leaves no file behind
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(doorbell)
@@ -126,7 +132,7 @@ def listen(shard: Shard) -> str:
 
 
 def _accept(listener: socket.socket, shard: Shard) -> None:
-    """It outlasts a want of descriptors or threads. The router sends its hop again meanwhile."""
+    """Accepts links, and tries again after a lack of descriptors or threads, as routers do."""
     while True:
         try:
             _admit(listener.accept()[0], shard)
@@ -145,7 +151,7 @@ def _admit(connection: socket.socket, shard: Shard) -> None:
 
 
 def _serve(connection: socket.socket, shard: Shard) -> None:
-    """Answer one link until it closes. A failure closes it, which the router sees at once."""
+    """Answers one link until it closes. A failure closes it, which the router sees at once."""
     never_preempt()  # or waking would push the router off its core before it woke the rest
     try:
         with connection, suppress(ConnectionError):

@@ -29,6 +29,8 @@ def cover(
 
 
 class _Layer:
+    """One layer's placement, which `trim` and `fill` make valid in place."""
+
     def __init__(
         self,
         fractions: NDArray[np.float64],
@@ -48,11 +50,13 @@ class _Layer:
         self._previous = -1
 
     def trim(self) -> None:
+        """Evicts experts from the stores that have more than their slots."""
         for store in np.flatnonzero(self._held.sum(axis=1) > self._slots).tolist():
             for _ in range(self._held[store].sum() - self._slots[store]):
                 self._evict(store)
 
     def fill(self) -> None:
+        """Adds the copies that are lacking, those of the hottest experts first."""
         hottest_first = np.argsort(-self._fractions, kind="stable")
         while (lacking := self._held.sum(axis=0) < self._copies).any():
             for expert in hottest_first[lacking[hottest_first]]:
@@ -69,16 +73,17 @@ class _Layer:
             return
         times = held @ (self._fractions / np.maximum(counts, self._copies)) / self._speeds
         times += self._fractions[expert] / self._copies / self._speeds
-        # Runs of consecutive experts make for huge pages, so stay with a store up to its share.
+        # Consecutive experts make for huge pages, so stay with a store until it has its part.
         in_run = (np.arange(len(held)) == self._previous) & (times * self._speeds.sum() < 1 + 1e-9)
         crowded = self._same_node[:, held[:, expert]].any(axis=1)
-        store = np.lexsort((self._totals, times.round(12), ~in_run, full, crowded, ~candidates))[0]
+        preferences = ~candidates, crowded, full, ~in_run, times.round(12), self._totals
+        store = np.lexsort(preferences[::-1])[0]  # lexsort's last key is the most important
         if full[store]:
             self._evict(store)
         held[store, expert], self._previous = True, store
 
     def _make_space(self, expert: int, roomy: int) -> None:
-        """Only stores of `expert` have space. One takes another, to free a slot elsewhere."""
+        """Frees a slot for `expert`, when the only stores with space, as `roomy`, have it."""
         held = self._held
         if held[roomy].sum() >= self._slots[roomy]:
             self._evict(roomy)
@@ -89,6 +94,6 @@ class _Layer:
         held[roomy, other] = True
 
     def _evict(self, store: int) -> None:
-        """Drop its coldest spare copy, or if it has none its coldest expert."""
+        """Drops the store's coldest spare copy, or if it has none its coldest expert."""
         needed = self._held.sum(axis=0) <= self._copies
         self._held[store, np.lexsort((self._fractions, needed, ~self._held[store]))[0]] = False

@@ -13,7 +13,7 @@ from moeray.machine import usable_cores
 # The price of loading a whole layer's experts, in units of imbalance. It grows with the number
 # of stores: a slot is a larger part of a store's load, so each move can gain more.
 _LOAD_PRICE = 0.055
-# As shares of the price of loading one expert:
+# As fractions of the price of loading one expert:
 _KEEP_PRICE = 0.1  # having it in memory, so that a copy that no longer helps is dropped
 _TEMPERATURE = 0.3  # the loss that the search accepts at first
 _MIN_GAIN = 0.003
@@ -29,17 +29,19 @@ def plan_placement(
     """
     placement = cover(loads, stores, current, copies)
     # Among two or three stores every change is a large one, so a cool search can get stuck.
-    temperatures = (_TEMPERATURE, 10 * _TEMPERATURE) if len(stores) < 4 else (_TEMPERATURE,)
+    temperatures = [_TEMPERATURE]
+    if len(stores) < 4:
+        temperatures.append(10 * _TEMPERATURE)
 
     def optimize_layer(layer: int, fractions: NDArray[np.float64]) -> None:
         loaded, held = current[:, layer], placement[:, layer]
-        while (
-            any(
+        while True:
+            improved = any(
                 _improve(fractions, stores, loaded, held, copies, temperature)
                 for temperature in temperatures
             )
-            or (loaded != held).any()
-        ):
+            if not improved and (loaded == held).all():
+                return
             loaded = held.copy()
 
     if len(stores) > copies:
@@ -56,7 +58,7 @@ def _improve(
     copies: int,
     temperature: float,
 ) -> bool:
-    """Change `held` [stores, experts] if that gains more than it costs, given what is `loaded`."""
+    """Changes `held` [stores, experts] if that gains more than it costs, given what is `loaded`."""
     from expert_actors.placement.search import Layer, anneal  # a pool of one store needs no Numba
 
     experts = len(fractions)

@@ -29,7 +29,7 @@ class RepairProgress:
             self.is_under_way = True
 
     def note_interruption(self) -> None:
-        """Several with no activity between them, as when a node's actors die, count as one."""
+        """Interruptions with no activity between them, as when a node dies, count as one."""
         if self.is_under_way:
             self.wasted_attempts += 1
         self.is_under_way = False

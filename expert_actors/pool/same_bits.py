@@ -6,7 +6,7 @@ from moeray.errors import StartupError
 
 
 def require_same_bits(kernels: str, others: Collection[str], who: str = "actors") -> None:
-    """Refuse one whose `kernels` round differently from those of the `others`."""
+    """Refuses an actor or a router whose `kernels` round differently from the `others`."""
     if unlike := set(others) - {kernels}:
         advice = "--mixed-devices to do without the same bits"
         if len({_when_portable(name) for name in (kernels, *unlike)}) == 1:

@@ -27,6 +27,8 @@ _LoadsFile = Annotated[list[Annotated[list[_Count], Field(min_length=1)]], Field
 
 
 class _PlanFile(BaseModel):
+    """The part of an earlier `--json` output that `--current` reads."""
+
     placement: list[list[list[NonNegativeInt]]]  # [layer][actor][expert ids]
 
 

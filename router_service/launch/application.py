@@ -59,7 +59,7 @@ def deployed(plan: Plan, settings: Settings, ports: Ports) -> Iterator[Callable[
 
 
 def _wind_down(router: Any, timeout: float) -> None:
-    """Serve's own drain would go on admitting requests. A router that is gone has none."""
+    """Drains the router, if it is still there. Serve's own drain would go on admitting requests."""
     with suppress(RayError, RayServeException, TimeoutError):
         router.wind_down.remote(timeout).result(timeout_s=timeout + 4)
 

@@ -15,6 +15,8 @@ from router_service.settings import Settings
 
 @dataclass(frozen=True)
 class Ports:
+    """Where the server listens for gRPC and for HTTP."""
+
     host: str  # an IP address
     grpc: int
     http: int
@@ -33,7 +35,7 @@ class Ports:
 
 @contextmanager
 def hold_ports(settings: Settings) -> Iterator[Ports]:
-    """Keep the ports bound, so that none of Ray's many processes is given one by chance.
+    """Keeps the ports bound, so that none of Ray's many processes is given one by chance.
 
     Serve can still listen on them, because both sides set SO_REUSEADDR and this one never listens.
     """

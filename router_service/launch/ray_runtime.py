@@ -53,7 +53,7 @@ _PRIVATE = {
 
 
 def serve_variables(ports: Ports) -> dict[str, str]:
-    """Make the router's replica listen on our ports itself, with no proxy in between."""
+    """Makes the router's replica listen on our ports itself, with no proxy in between."""
     variables = {
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "1",  # the launcher has no loop for its handle
@@ -71,7 +71,7 @@ def serve_variables(ports: Ports) -> dict[str, str]:
 
 @contextmanager
 def ray_runtime(settings: Settings, ports: Ports) -> Iterator[Path | None]:
-    """Connect to Ray, once in a process's life. Yields the folder of a private Ray's logs."""
+    """Connects to Ray, once in a process's life. Yields the folder of a private Ray's logs."""
     os.environ.update(serve_variables(ports) | RAY_VARIABLES)
     with _temporary_folder() as folder, relayed_to_stderr(folder) as pipe:
         variables = serve_variables(ports) | worker_variables(settings.log_level)
@@ -148,7 +148,10 @@ def _start(home: Path, options: dict[str, Any]) -> None:
 
 
 def keep_ray_private(home: Path) -> None:
-    """Ray asks cloud metadata services where it is, unless a file in its home says so."""
+    """Gives Ray's processes a `home` and variables that keep them from contacting other machines.
+
+    Ray asks cloud metadata services where it is, unless a file in its home says so.
+    """
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     (home / "token").write_text(secrets.token_hex(32))
     os.environ.pop("RAY_AUTH_TOKEN", None)

@@ -34,7 +34,8 @@ def build(arguments: dict[str, Any]) -> serve.Application:
         settings, nodes = _run(_read_settings, ON_HEAD, arguments)
         _wait_for_nodes(nodes)
         ray_options, on_head = _choose_nodes(settings)
-        if (plan := _run(_plan, ray_options, settings)).remark:  # which nobody would see in a log
+        plan = _run(_plan, ray_options, settings)
+        if plan.remark:  # which nobody would see in a log
             raise StartupError(f"{plan.remark} To serve on CPUs, set 'device: cpu'.")
     except (MoerayError, RayTaskError) as error:  # Serve would try any other kind four times
         raise RayServeException(str(explain(error))) from None
@@ -56,12 +57,15 @@ def build(arguments: dict[str, Any]) -> serve.Application:
 
 
 def _run(function: Any, ray_options: dict[str, Any], *arguments: object) -> Any:
-    """In a process of its own, which takes the memory of its libraries away with it."""
+    """Calls `function` in a process of its own, whose end frees the memory of its libraries."""
     return ray.get(ray.remote(max_calls=1, **ray_options)(function).remote(*arguments))
 
 
 def _read_settings(arguments: dict[str, Any]) -> tuple[Settings, int]:
-    """Only the head has the keys, and the file in which `ray up` lists the nodes."""
+    """The settings, and how many nodes to wait for.
+
+    It runs on the head, which alone has the keys and the file in which `ray up` lists the nodes.
+    """
     settings = load_cluster_settings(arguments)
     launcher = Path("~/ray_bootstrap_config.yaml").expanduser()
     launched = yaml.safe_load(launcher.read_bytes()) if launcher.exists() else {}
@@ -85,7 +89,8 @@ def _choose_nodes(settings: ClusterSettings) -> tuple[dict[str, Any], bool]:
     """
     nodes = live_nodes().values()
     kind = "GPU" if settings.device != "cpu" and any("GPU" in node for node in nodes) else "CPU"
-    if len(fit := [node for node in nodes if kind in node]) < settings.routers:
+    fit = [node for node in nodes if kind in node]
+    if len(fit) < settings.routers:
         raise StartupError(
             f"Each router needs a node with a {kind}. There are {len(fit)}, for {settings.routers}."
         )

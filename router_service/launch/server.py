@@ -34,17 +34,22 @@ from router_service.settings import Settings
 
 @dataclass(frozen=True)
 class RunningServer:
+    """A server that this process has started, and that is ready for requests."""
+
     ports: Ports
     logs: Path | None  # None on a cluster, which has its own
     settings: Settings
 
     def client(self) -> Client:
-        keys = self.settings.api_key, self.settings.admin_key
-        api, admin = (key.get_secret_value() if key else None for key in keys)
-        return Client(self.ports.grpc_address, api_key=api, admin_key=admin)
+        api_key, admin_key = self.settings.api_key, self.settings.admin_key
+        return Client(
+            self.ports.grpc_address,
+            api_key=api_key.get_secret_value() if api_key else None,
+            admin_key=admin_key.get_secret_value() if admin_key else None,
+        )
 
     def wait(self) -> NoReturn:
-        """Block until a signal comes or a private Ray dies. Serve itself restarts the router."""
+        """Blocks until a signal comes or a private Ray dies. Serve itself restarts the router."""
         children = psutil.Process().children()
         vital = {child.pid for child in children if child.name() in ("gcs_server", "raylet")}
         while not (ended := vital & reap_children()):
@@ -54,7 +59,7 @@ class RunningServer:
 
 @contextmanager
 def running_server(settings: Settings, announce: Callable[[str], None]) -> Iterator[RunningServer]:
-    """Serve for the length of the block. `announce` is told of each stage of the start."""
+    """Serves for the length of the block. `announce` is told of each stage of the start."""
     configure_logging(settings.log_level)
     collect_garbage_rarely()
     interrupt_on_stop_signals()
@@ -91,7 +96,7 @@ def _own_processes() -> list[int]:
 
 @contextmanager
 def _planning(settings: Settings) -> Iterator[Callable[[Devices], Plan]]:
-    """Plan in a child, which loads torch while Ray starts, and takes that memory away with it."""
+    """Plans in a child, which loads torch while Ray starts, and takes that memory away with it."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
     child = context.Process(target=_plan, args=(settings, theirs))

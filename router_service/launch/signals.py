@@ -26,11 +26,11 @@ _first_signal_time = -math.inf
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, after which running requests may finish."""
+    """The launcher got SIGTERM, after which running requests may finish."""
 
 
 def interrupt_on_stop_signals() -> None:
-    """The next one raises KeyboardInterrupt. Later ones must not cut the clean-up short."""
+    """Has the next stop signal raise KeyboardInterrupt. Later ones must not cut that short."""
     _handle_with(_interrupt)
 
 
@@ -82,10 +82,13 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
         return
     _first_signal_time = time.monotonic()
     ignore_stop_signals()
-    raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
+    if number == signal.SIGTERM:
+        raise Terminated
+    raise KeyboardInterrupt
 
 
 def _handle_with(handler: Any) -> None:
     for number in _SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
-            signal.signal(number, handler)
+        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+            continue  # as under nohup
+        signal.signal(number, handler)

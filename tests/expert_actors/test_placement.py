@@ -16,7 +16,7 @@ PROSE, CODE = (
     np.array(json.loads((Path(__file__).parent / f"loads/granite-{name}.json").read_text()), float)
     for name in ("prose", "code")
 )
-HOLDERS = st.builds(
+STORES = st.builds(
     StoreCapacity, st.integers(0, 14), st.sampled_from([0.3, 1.0, 2.0]), st.sampled_from("abc")
 )
 
@@ -27,7 +27,7 @@ def nothing(stores, loads):
 
 @st.composite
 def problems(draw):
-    stores = draw(st.lists(HOLDERS, min_size=1, max_size=7))
+    stores = draw(st.lists(STORES, min_size=1, max_size=7))
     experts, copies = draw(st.integers(1, 12)), draw(st.integers(1, 3))
     assume(has_room(stores, experts, copies))
     random = np.random.default_rng(draw(st.integers(0, 999)))
@@ -68,7 +68,7 @@ def test_copies_move_apart_onto_different_nodes():
     assert placement[2:].any(axis=0).all()
 
 
-def test_a_slow_holder_gets_less():
+def test_a_slow_store_gets_less():
     stores, loads = [StoreCapacity(32, speed=1), StoreCapacity(32, speed=3)], np.ones((1, 32))
     halves = np.array([[np.arange(32) < 16], [np.arange(32) >= 16]])
     assert imbalance(loads, stores, halves) == pytest.approx(2)
