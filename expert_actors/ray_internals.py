@@ -1,5 +1,8 @@
 """Every use of Ray's private API. Check each of these when Ray is upgraded.
 
+Check `router_service/launch/ray_workarounds.py` and Serve's variables in `ray_runtime.py` then too.
+They rest on how Ray behaves, without importing anything private.
+
 The launcher imports this module before it has set the variables that Ray reads on import, and each
 worker imports it as it starts. So Ray is imported only inside the functions.
 """

@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 _GPU_SCRATCH_BYTES = GIB
 _MAX_LOADERS = 8
+_PARTS_PER_LOADER = 3  # so that the loaders finish at about the same time
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,11 @@ def start_local_engine(settings: EngineSettings) -> tuple[Engine, InputProcessor
             backend = loaders.submit(_new_backend, model, settings, fit.on_gpu).result()
             shard = Shard(spec, backend, on_device=fit.on_gpu)
             decoder_load = loaders.submit(_load_decoder, version, spec, fit, settings, backend)
+            parts = np.array_split(np.arange(len(spec.moe_layers)), _PARTS_PER_LOADER * threads)
             expert_loads = [
                 loaders.submit(_load_experts, version, shard, layers, interrupted)
-                for layers in np.array_split(np.arange(len(spec.moe_layers)), threads)
+                for layers in parts
+                if len(layers)
             ]
             with _pin(version).metadata_folder() as folder:
                 input_processor = InputProcessor(folder, spec, fit.cache.positions, lazy=True)

@@ -98,7 +98,9 @@ class ActorManager:
             state.next_id = max(state.next_id, actor_id + 1)
             if info := state.actors.get(actor_id):
                 reservation = Reservation(info.node_id, info.gpu_rank)
-                self._add(ManagedActor(actor_id, client, reservation, info))
+                actor = ManagedActor(actor_id, client, reservation, info)
+                actor.watch_backlog()
+                self._add(actor)
             else:
                 client.kill()
 

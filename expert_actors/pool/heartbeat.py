@@ -13,6 +13,7 @@ from moeray.errors import MoerayError
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 0.5
+MIN_LOAD_STALL_SECONDS = 15.0  # a GPU's actor may first wait for memory
 _DEAD_SECONDS = 10.0
 _DEAD_SECONDS_WHILE_STARTING = 60.0  # loading libraries holds the GIL, at a low priority
 
@@ -35,6 +36,7 @@ class HeartbeatMonitor:
         self._state = state
         self._interrupted = interrupted
         self._start_stall_timeout = max(_DEAD_SECONDS_WHILE_STARTING, failover_timeout)
+        self._load_stall_timeout = max(MIN_LOAD_STALL_SECONDS, failover_timeout)
 
     async def heartbeat(self, actor: ManagedActor) -> NoReturn:
         """Pings `actor` until it is lost, and then raises the reason."""
@@ -73,7 +75,12 @@ class HeartbeatMonitor:
             self._state.repair.note_activity()
             return
         actor.stalled_seconds += HEARTBEAT_SECONDS
-        if not actor.has_started and self._state.has_served:
+        if not self._state.has_served:
+            return
+        has_backlog = actor.backlog is not None and not actor.backlog.done()
+        if has_backlog and actor.stalled_seconds >= self._load_stall_timeout:
+            _give_up(actor, f"got no further with an earlier load for {actor.stalled_seconds:g} s")
+        if not actor.has_started:
             # It may be waiting for a kernel that another actor of its node compiles.
             seconds = min(
                 other.stalled_seconds

@@ -7,13 +7,11 @@ import numpy as np
 
 from expert_actors.pool.actor_manager import ActorManager
 from expert_actors.pool.errors import ActorLost, ActorRaised
-from expert_actors.pool.heartbeat import HEARTBEAT_SECONDS
+from expert_actors.pool.heartbeat import HEARTBEAT_SECONDS, MIN_LOAD_STALL_SECONDS
 from expert_actors.pool.managed_actor import ManagedActor
 from expert_actors.pool.state import PoolState
 from moeray.errors import MoerayError
 from moeray.experts.address import ExpertMask
-
-_MIN_STALL_TIMEOUT_SECONDS = 15.0  # a GPU's actor may first wait for memory
 
 
 class Loader:
@@ -23,14 +21,14 @@ class Loader:
         self.failing: set[str] = set()  # stores whose last load failed
         self._state = state
         self._manager = manager
-        self._stall_timeout = max(failover_timeout, _MIN_STALL_TIMEOUT_SECONDS)
+        self._stall_timeout = max(failover_timeout, MIN_LOAD_STALL_SECONDS)
 
     async def load(self, store: str, experts: ExpertMask, urgent: bool) -> None:
         """Splits the reading among the store's actors. If it fails or is cancelled, all stop."""
         answering = self._manager.answering(store)
         if not answering:
             raise ActorLost(MoerayError("No actor of the store answers."))
-        actors = [actor for actor in answering if not self._hangs(actor)] or answering
+        actors = [actor for actor in answering if not self.hangs(actor)] or answering
         runs = np.array_split(np.flatnonzero(experts), len(actors))
         version, load_id = self._state.version + 1, secrets.token_hex(8)
         loads: dict[asyncio.Future[None], ManagedActor] = {}
@@ -52,6 +50,10 @@ class Loader:
             for load, actor in loads.items():
                 if not load.done():
                     actor.client.abandon(load_id)
+                elif not load.cancelled() and isinstance(load.exception(), ActorLost):
+                    # It may only have been out of reach for a moment, and still be loading.
+                    actor.client.abandon(load_id)
+                    actor.watch_backlog()
 
     async def _wait(self, loads: dict[asyncio.Future[None], ManagedActor], urgent: bool) -> None:
         pending = list(loads)
@@ -64,14 +66,14 @@ class Loader:
                     load.result()
             pending = [load for load in pending if not load.done()]
             for actor in (loads[load] for load in pending):
-                if self._hangs(actor):
+                if self.hangs(actor):
                     fault = f"read no expert for {self._stall_timeout:g} s"
                     if urgent:  # otherwise it is worth more for the experts that it still serves
                         self._manager.kill(actor.id, f"it {fault}")
                     raise MoerayError(f"Actor {actor.id} {fault}.")
 
-    def _hangs(self, actor: ManagedActor) -> bool:
-        """The first load never counts: it finds memory for all experts before it reads one."""
+    def hangs(self, actor: ManagedActor) -> bool:
+        """Whether its load has stalled. The pool's first may not: it finds all its memory first."""
         if not self._state.has_served:
             return False
         return actor.is_loading and actor.stalled_seconds >= self._stall_timeout

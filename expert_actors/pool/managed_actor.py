@@ -25,6 +25,7 @@ class ManagedActor:
     stalled_seconds: float = 0.0  # for which `progress` has not changed
     totals: tuple[int, float] | None = None  # its work and busy seconds
     load: asyncio.Future[None] | None = None  # its latest
+    backlog: asyncio.Future[ActorInfo] | None = None  # done once calls that we lost track of are
     kill_reason: str | None = None  # why the supervisor ends it
     task: asyncio.Task[None] | None = None  # which starts it and takes its heartbeats
 
@@ -48,6 +49,10 @@ class ManagedActor:
     @property
     def is_loading(self) -> bool:
         return self.load is not None and not self.load.done()
+
+    def watch_backlog(self) -> None:
+        """Watches for a load that may be running unseen. If it hung, so would every later call."""
+        self.backlog = self.client.describe(self.id)
 
     @property
     def store(self) -> str:

@@ -133,6 +133,7 @@ class Reconciler:
             self._state.placed_for.clear()
             await self.balancer.repair()
         elif not manager.in_state("starting", "late"):
+            self._drain_hung_actors()
             await self._improve()
             await self._mover.free_unused()
 
@@ -145,6 +146,13 @@ class Reconciler:
             await self.balancer.place_first()
             await self._mover.publish()
             self.note_placed_for(set(manager.actors))
+
+    def _drain_hung_actors(self) -> None:
+        """Such an actor still runs hops, but it cannot load, and its store cannot free."""
+        for actor in self._manager.in_state("ready"):
+            if self._mover.loader.hangs(actor):
+                self._manager.set_draining(actor, True)  # it serves until its replacement does
+                logger.warning("Draining actor %s, because a load hangs in it.", actor.label)
 
     async def _improve(self) -> None:
         """Makes the most urgent change to a pool that has every expert, and whose actors answer."""

@@ -9,7 +9,7 @@ from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskEr
 
 from expert_actors.failures import cluster_error, explain
 from expert_actors.pool.errors import ActorLost, ActorOutOfMemory, ActorRaised, is_foreseen
-from moeray.errors import Refused, StartupError
+from moeray.errors import MoerayError, Refused, StartupError
 from tests.support.simulation.pool import Layout, SimulatedPool
 from tests.support.simulation.virtual_time import run_in_virtual_time
 
@@ -131,6 +131,35 @@ async def test_a_new_supervisor_frees_what_the_old_one_had_begun_to_load(pool):
     pool.planner = plan_nothing_new
     await restart_supervisor(pool)
     assert pool.machines.actors[1].store.loaded == set()
+
+
+async def hang_in_a_rebalance(pool):
+    hung = pool.machines.actors[0]
+    hung.hang_seconds = 1e6
+    pool.planner = lambda loads, stores, current, copies: ~current
+    rebalancing = asyncio.create_task(pool.supervisor.rebalance(None, dry_run=False))
+    await until(lambda: hung.hang_seconds == 0)
+    pool.planner = pool._random_placement
+    return hung, rebalancing
+
+
+@with_pool()
+async def test_an_actor_whose_load_hangs_serves_until_its_replacement_does(pool):
+    hung, rebalancing = await hang_in_a_rebalance(pool)
+    with pytest.raises(MoerayError, match="read no expert for 15 s"):
+        await rebalancing
+    while hung.is_alive:
+        assert pool.table.placement.any(axis=0).all()
+        await asyncio.sleep(0.01)
+    await pool.until_whole()
+    assert (states(pool), pool.table.facts.restarts) == ({1: "ready", 2: "ready"}, 0)
+
+
+@with_pool()
+async def test_a_new_supervisor_replaces_an_actor_that_hangs_in_the_old_ones_load(pool):
+    await hang_in_a_rebalance(pool)
+    await restart_supervisor(pool)
+    assert states(pool) == {1: "ready", 2: "ready"}
 
 
 @with_pool()

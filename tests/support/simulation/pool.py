@@ -118,6 +118,7 @@ class SimulatedPool(logging.Handler):
         publish = publisher.publish
 
         def publish_and_check(table):
+            self._check_coverage(table)
             self.table = table
             self.check(f"table {table.version} was published")
             publish(table)
@@ -146,6 +147,17 @@ class SimulatedPool(logging.Handler):
                         f"after {after}, the {whose} table {table.version} sends experts {gone} "
                         f"to actor {actor.id}, which does not hold them"
                     )
+
+    def _check_coverage(self, table):
+        """An expert may lose its last route only through a fault of an actor that has it."""
+        if self.table is None:
+            return
+        late = {info.handle for info in table.actors if info.state == "late"}
+        faulty = [a for a, _ in _routes(self.table) if a.store and (a in late or not a.is_alive)]
+        lost = self.table.placement.any(axis=0) & ~table.placement.any(axis=0)
+        for expert in expert_set(lost):
+            if not any(expert in actor.store.loaded for actor in faulty):
+                self.violate(f"table {table.version} has no actor for expert {expert}")
 
     def flaw(self):
         """Why the pool is not whole, or None if it is."""
@@ -192,7 +204,9 @@ class SimulatedPool(logging.Handler):
         while True:
             reply = await self.supervisor.poll("router", self._router_version, None, {})
             if self.router_pause:
-                seconds, self.router_pause, self.router_table = self.router_pause, 0.0, None
+                seconds, self.router_pause = self.router_pause, 0.0
+                if seconds >= 1:  # the supervisor may stop waiting for it
+                    self.router_table = None
                 await asyncio.sleep(seconds)
             elif reply.table:
                 await asyncio.sleep(self._random.choice([0.002, 0.002, 0.002, 0.15]))

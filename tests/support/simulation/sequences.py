@@ -18,7 +18,7 @@ EVENT_WEIGHTS = {
     "drain": 3,
     "rebalance": 4,
     "fail_loads": 3,
-    "hang_load": 1,
+    "hang_load": 2,
     "cancel_command": 1,
     "pause_router": 1,
     "restart_supervisor": 2,
@@ -128,7 +128,7 @@ class Sequence:
         self.pool.note(f"fail the next {actor.failing_loads} loads of actor {actor.id}")
 
     async def hang_load(self, actor):
-        actor.hang_seconds = self._random.choice([2.0, 2.0, 17.0])
+        actor.hang_seconds = self._random.choice([2.0, 17.0, 1e6])
         self.pool.note(f"hang the next load of actor {actor.id} for {actor.hang_seconds} s")
 
     async def cancel_command(self, actor):
