@@ -104,6 +104,11 @@ class Mover:
                 await actors[0].client.keep_only(self.contents(store), self._state.version)
                 self._unfreed.discard(store)
 
+    def can_retire(self, actors: list[ManagedActor]) -> bool:
+        """Whether others run every expert. One that is loading may not hold its store's yet."""
+        others = [actor for actor in self._manager.answering() if actor not in actors]
+        return bool(np.any([self.nothing, *map(self._routable, others)], axis=0).all())
+
     async def retire(self, actors: list[ManagedActor]) -> None:
         """Ends actors whose experts others have."""
         for actor in actors:

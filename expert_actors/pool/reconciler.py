@@ -168,6 +168,8 @@ class Reconciler:
             routers = dict(self._state.routers)
             await self.balancer.refit()
             if leaving:
+                if not mover.can_retire(leaving):
+                    return
                 await mover.retire(leaving)
             self.note_placed_for(ready if routers == self._state.routers else set())
         elif leaving:

@@ -28,6 +28,10 @@ def test_the_same_holds_with_the_real_planner():
     assert run_sequences(range(20), real_planner=True)
 
 
+def test_no_actor_retires_while_those_that_stay_are_too_busy_to_hold_its_experts():
+    assert run_sequence(7991).events["hang_load"]
+
+
 @pytest.mark.extra
 @pytest.mark.parametrize("first", range(1000, 21_000, 5000))
 def test_the_same_holds_for_many_more_seeds(first):
