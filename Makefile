@@ -54,7 +54,7 @@ lint: .venv/installed-dev
 
 stubs: .venv/installed-dev  ## Regenerate moeray/v1 and the clients' keywords from the .proto files.
 	$(PROTOC) --python_out=. --mypy_out=quiet:. --grpc_python_out=.
-	$(BIN)/python protos/client_options.py > moeray/client/options.py
+	$(BIN)/python -P protos/client_options.py > moeray/client/options.py
 
 dashboard: .venv/installed-dev  ## Regenerate Grafana's dashboard.
 	$(BIN)/python cluster/monitoring/dashboard.py > $(DASHBOARD)

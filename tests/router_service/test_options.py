@@ -17,7 +17,7 @@ KEYWORDS = set(options.Options.__annotations__)
 
 def test_the_clients_keywords_are_generated_from_the_current_proto():
     script = Path(__file__).parents[2] / "protos" / "client_options.py"
-    fresh = subprocess.check_output([sys.executable, script], text=True)
+    fresh = subprocess.check_output([sys.executable, "-P", script], text=True)
     assert fresh == Path(options.__file__).read_text(), "Run `make stubs`."
 
 
