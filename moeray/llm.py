@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from tqdm import tqdm
 
 from moeray.client.options import ChatOptions, Options, Prompt
-from moeray.client.requests import building_request, check_one_answer
+from moeray.client.requests import building_request, check_one_answer, check_prompt_list
 from moeray.engine.engine import Engine
 from moeray.errors import InvalidRequest, MoerayError, StartupError, Unavailable
 from moeray.grammar.matcher import Matcher
@@ -138,9 +138,7 @@ class LLM:
         return self._parts
 
     def _check_prompts(self, prompts: Sequence[Prompt], options: Options) -> list[TokenizedPrompt]:
-        with building_request():
-            if isinstance(prompts, str) or not len(prompts):
-                raise ValueError("prompts must be a list of at least one")
+        check_prompt_list(prompts)
         tokenized = []
         for number, prompt in enumerate(prompts):
             try:

@@ -21,7 +21,7 @@ from moeray.engine.engine import Engine
 from moeray.errors import StartupError
 from moeray.experts.local import LocalExperts
 from moeray.experts.shard import Shard
-from moeray.kernels.choose import cpu_backend, gpu_backend, gpu_memory, why_no_gpu
+from moeray.kernels.choose import decoder_backend, gpu_memory, why_no_gpu
 from moeray.kernels.devices import keep_subnormals
 from moeray.kernels.interface import AnyBackend
 from moeray.machine import GIB, release_freed_memory, usable_cores
@@ -62,7 +62,9 @@ def start_local_engine(settings: EngineSettings) -> tuple[Engine, InputProcessor
     interrupted = threading.Event()
     with ThreadPoolExecutor(threads, initializer=keep_subnormals) as loaders:
         try:
-            backend = loaders.submit(_new_backend, model, settings, fit.on_gpu).result()
+            backend = loaders.submit(
+                decoder_backend, model.precision, fit.on_gpu, settings.cuda_graphs
+            ).result()
             shard = Shard(spec, backend, on_device=fit.on_gpu)
             decoder_load = loaders.submit(_load_decoder, version, spec, fit, settings, backend)
             parts = np.array_split(np.arange(len(spec.moe_layers)), _PARTS_PER_LOADER * threads)
@@ -83,12 +85,6 @@ def start_local_engine(settings: EngineSettings) -> tuple[Engine, InputProcessor
         loaders.submit(decoder.warm_up, experts).result()
     release_freed_memory()
     return start_engine(decoder, experts, settings, fit.on_gpu), input_processor
-
-
-def _new_backend(model: ServedModel, settings: EngineSettings, on_gpu: bool) -> AnyBackend:
-    if on_gpu:
-        return gpu_backend(model.precision, settings.cuda_graphs)
-    return cpu_backend(model.precision, usable_cores())
 
 
 def _pin(version: CheckpointVersion) -> PinnedCheckpoint:

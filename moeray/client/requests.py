@@ -42,11 +42,17 @@ def building_request() -> Iterator[None]:
         raise InvalidRequest(f"The request cannot be sent: {error}") from None
 
 
+def check_prompt_list(prompts: Sequence[Prompt]) -> None:
+    """Refuses an empty list, and a string, which would be read as a prompt for each character."""
+    with building_request():
+        if isinstance(prompts, str) or not len(prompts):
+            raise ValueError("prompts must be a list of at least one")
+
+
 def build_message(message_type: type[Any], prompts: Sequence[Prompt], options: Json) -> Any:
     """Returns a GenerateRequest, a GenerateStreamRequest or a TokenizeRequest."""
     with building_request():
-        if isinstance(prompts, str) or len(prompts) == 0:
-            raise ValueError("prompts must be a list of at least one")
+        check_prompt_list(prompts)
         first, *more = map(_prompt_fields, prompts)
         fields: dict[str, Any] = {"prompt": first}
         if more:

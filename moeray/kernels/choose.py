@@ -4,7 +4,7 @@ import torch
 
 from moeray.kernels.interface import AnyBackend
 from moeray.kernels.replays import Replays
-from moeray.machine import available_memory, total_memory
+from moeray.machine import available_memory, total_memory, usable_cores
 from moeray.model.spec import Precision
 
 
@@ -23,6 +23,13 @@ def gpu_backend(precision: Precision, cuda_graphs: bool = False) -> AnyBackend:
     target = Target.present()
     graphs = Replays(capture) if cuda_graphs and target.device.kind == "cuda" else None
     return TritonBackend(getattr(torch, precision.dtype), target, graphs, precision.router_format)
+
+
+def decoder_backend(precision: Precision, on_gpu: bool, cuda_graphs: bool) -> AnyBackend:
+    """The back end of a process that runs the decoder. On a CPU it has every usable core."""
+    if on_gpu:
+        return gpu_backend(precision, cuda_graphs)
+    return cpu_backend(precision, usable_cores())
 
 
 def why_no_gpu(local: bool) -> str | None:

@@ -25,15 +25,12 @@ class RouterDeployment(GrpcApi):
 
     def __init__(self, plan: Plan, settings: Settings) -> None:
         os.environ["NUMBA_NUM_THREADS"] = str(usable_cores())
-        from moeray.kernels.choose import cpu_backend, gpu_backend
+        from moeray.kernels.choose import decoder_backend
         from router_service.api.connections import Connection, grpc_server_options
         from router_service.launch.pool_client import PoolClient
         from router_service.router import Router
 
-        if plan.router_on_gpu:
-            backend = gpu_backend(plan.model.precision, settings.cuda_graphs)
-        else:
-            backend = cpu_backend(plan.model.precision, usable_cores())
+        backend = decoder_backend(plan.model.precision, plan.router_on_gpu, settings.cuda_graphs)
         pool = PoolClient(plan, settings, backend)
         self._checkpoint = open_checkpoint(plan.model)
         self._checkpoint.fetch()
